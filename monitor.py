@@ -1,0 +1,98 @@
+"""What a run shows and records: the progress bar, metrics.jsonl, an optional tracker, and the NaN check."""
+
+import importlib.util
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import parallel
+from config import Settings
+from data import Terms
+from errors import UserError
+from runs import read_metrics, write_lines
+
+ON_THE_BAR = ("loss", "ce", "ce_student", "ce_teacher", "distill", "proto", "ln_k")
+
+
+class Monitor:
+    """Terms wait on the device until a log line, so no step has to wait for its own result."""
+
+    def __init__(self, settings: Settings, out: Path, start: int, total: int) -> None:
+        self.path, self.writes = out / "metrics.jsonl", parallel.rank() == 0
+        self.pending: dict[int, Terms] = {}
+        self.examples, self.since = 0, time.perf_counter()
+        if self.writes and self.path.exists():  # steps after the checkpoint are about to be logged again
+            write_lines(self.path, [row for row in read_metrics(out) if row["step"] <= start])
+        self.tracker = open_tracker(settings, out) if self.writes and settings.tracker != "none" else None
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every redraw
+        shape = "{n_fmt}/{total_fmt} |{bar:10}| {remaining} left{postfix}"
+        self.bar = tqdm(total=total, initial=start, disable=not self.writes, mininterval=interval, bar_format=shape)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+        if self.tracker:
+            self.tracker.finish()
+
+    def record(self, step: int, terms: Terms, examples: int) -> None:
+        self.pending[step] = terms
+        self.examples += examples
+        self.bar.update()
+
+    def check(self) -> dict[str, float]:
+        """Fetch the waiting terms, stop if any is not finite, and return the latest."""
+        latest: dict[str, float] = {}
+        pending, self.pending = self.pending, {}
+        values = torch.tensor([[float(value) for value in terms.values()] for terms in pending.values()])
+        for (step, terms), row in zip(pending.items(), parallel.total(values).tolist(), strict=True):
+            latest = dict(zip(terms, row, strict=True))
+            if bad := [name for name, value in latest.items() if not math.isfinite(value)]:
+                raise UserError(
+                    f"{', '.join(bad)} not finite at step {step}; nothing from that step on was saved. "
+                    "Try a lower --lr in a new --out, or --resume with --precision float32"
+                )
+        return latest
+
+    def measure(self) -> dict[str, float]:
+        """The latest terms, and the speed since the last line."""
+        return self.check() | {"examples_per_second": self.examples / (time.perf_counter() - self.since)}
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        if self.writes:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as file:
+                file.write(json.dumps({"step": step, **values}) + "\n")
+            shown = [f"{name} {values[name]:.3f}" for name in ON_THE_BAR if name in values]
+            self.bar.set_postfix_str(", ".join([f"{values['examples_per_second']:.1f} ex/s", *shown]), refresh=False)
+            if "valid_accuracy" in values:
+                self.bar.write(f"step {step}: validation accuracy {values['valid_accuracy']:.1%}")
+            if self.tracker:
+                self.tracker.log(values, step=step)
+        self.examples, self.since = 0, time.perf_counter()
+
+
+def check_tracker(settings: Settings) -> None:
+    if settings.tracker != "none" and not importlib.util.find_spec(settings.tracker):
+        raise UserError(f"--tracker {settings.tracker} needs `pip install {settings.tracker}`")
+
+
+def open_tracker(settings: Settings, out: Path) -> Any:
+    from accelerate import PartialState
+    from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+    PartialState(cpu=True) if parallel.world() == 1 else PartialState()  # the trackers ask it for their rank
+    out.mkdir(parents=True, exist_ok=True)
+    if settings.tracker == "tensorboard":
+        tracker = TensorBoardTracker("tensorboard", out)
+    else:
+        tracker = WandBTracker("pmps", name=out.name, dir=out, config=vars(settings))
+    tracker.start()
+    return tracker

@@ -1,0 +1,101 @@
+"""Several processes under torchrun. With one process, everything here does nothing."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from data import Batch, Terms
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world() > 1 else 0
+
+
+def world() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def say(message: str) -> None:
+    if rank() == 0:
+        print(message, flush=True)
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    if world() == 1:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over processes. Each waits here for the others."""
+    if world() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def wait() -> None:
+    total(torch.zeros(1))
+
+
+class Loss(nn.Module):
+    """DistributedDataParallel only watches `forward`, so this makes `loss` one."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch, progress: float) -> Terms:
+        return self.model.loss(batch, progress)
+
+
+def distribute(model: nn.Module) -> nn.Module:
+    """A module that returns `model.loss`, and whose backward averages gradients over processes."""
+    if world() == 1:
+        return Loss(model)
+    return DistributedDataParallel(Loss(model), find_unused_parameters=True)
+
+
+def share_gradients(loss: nn.Module, now: bool) -> AbstractContextManager:
+    """Exchange gradients after the last micro-batch only."""
+    return loss.no_sync() if isinstance(loss, DistributedDataParallel) and not now else nullcontext()
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Callable[[], int]]:
+    """Hold back Ctrl-C and SIGTERM, so that the loop can finish its step and save.
+
+    Yields a function that gives the signal that any process has received, or 0.
+    """
+    received = [0]
+
+    def note(number: int, _: object) -> None:
+        if received[0] == number == signal.SIGINT and world() == 1:  # a second Ctrl-C means now
+            raise KeyboardInterrupt
+        received[0] = number
+
+    def poll() -> int:
+        votes = torch.tensor([received[0] == signal.SIGINT, received[0] == signal.SIGTERM], dtype=torch.int32)
+        interrupt, terminate = total(votes).tolist()
+        return signal.SIGINT if interrupt else signal.SIGTERM if terminate else 0
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield poll
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,114 @@
+"""A run's folder: its config.json, and the rules that keep one run from overwriting another."""
+
+import dataclasses
+import json
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from config import Settings, flag, make_settings
+from errors import UserError
+
+FORMAT = 1  # docs/runs.md describes it
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A kill or a full disk leaves the old file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path} ({error.strerror}); anything saved earlier is intact") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
+    write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl. A kill may have left half of one at the end."""
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        written = config["format"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{folder} is not a run's folder: it has no config.json written by train.py") from None
+    if written != FORMAT:
+        raise UserError(f"{folder} has format {written} and this code reads format {FORMAT}: upgrade it")
+    return config
+
+
+def read_settings(folder: Path, **changes: Any) -> Settings:
+    return make_settings(**read_config(folder)["settings"] | {"out": str(folder)} | changes)
+
+
+def resolve(given: dict[str, Any]) -> Settings:
+    """The settings for the flags `given`. With --resume, those left out keep the run's values."""
+    settings = make_settings(**given)
+    out = Path(settings.out)
+    if not (out / "config.json").exists() and not has_progress(out):
+        return settings
+    if not settings.resume and (has_progress(out) or b'"format"' not in (out / "config.json").read_bytes()):
+        raise UserError(f"{out} already holds a run or a model: continue it with --resume, or choose another --out")
+    if not settings.resume:  # it failed before its first step, so there is nothing to lose
+        return settings
+    saved, settings = read_settings(out), read_settings(out, **given)
+    differences = [
+        f"{flag(item.name)} was {getattr(saved, item.name)}, not {getattr(settings, item.name)}"
+        for item in dataclasses.fields(Settings)
+        if not item.metadata.get("free") and getattr(saved, item.name) != getattr(settings, item.name)
+    ]
+    if differences:
+        raise UserError(f"cannot resume {out}: {'; '.join(differences)}. Keep the old values, or choose another --out")
+    return settings
+
+
+def has_progress(folder: Path) -> bool:
+    patterns = ("*.safetensors", "metrics.jsonl", "*/*.safetensors", "*/metrics.jsonl")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def check_data(settings: Settings, data_hash: str) -> None:
+    out = Path(settings.out)
+    if settings.resume and has_progress(out) and (config := read_config(out))["data_hash"] != data_hash:
+        raise UserError(
+            f"cannot resume {out}: the rows of --data {' '.join(settings.data)} differ from those it was trained on "
+            f"({' '.join(config['settings']['data'])} as it was then). Restore them, or choose another --out"
+        )
+
+
+@contextmanager
+def claim(settings: Settings, data_hash: str, facts: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder against a second process, and record the run in it."""
+    out = Path(settings.out)
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"another process is training in {out}: stop it, or choose another --out") from None
+    with lock:
+        versions = {name: version(name) for name in ("torch", "transformers", "peft")}
+        config = {"format": FORMAT, "settings": dataclasses.asdict(settings), "data_hash": data_hash, **facts}
+        write_json(out / "config.json", config | {"versions": {"python": platform.python_version(), **versions}})
+        yield

@@ -1,0 +1,132 @@
+"""Data by name or by file: the Hub's sets, the built-in task, and what a run loads before it starts."""
+
+import dataclasses
+import functools
+import hashlib
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from config import Settings
+from errors import UserError
+from problems import Problem
+from readers import numbered, read_file, to_problems
+from toy import toy_split
+
+BENCHMARKS = ("gsm8k-aug", "gsm-hard", "svamp", "multiarith")  # the paper's Table 1
+
+
+class HubSet(NamedTuple):
+    repository: str
+    splits: dict[str, str]  # our "train", "valid" and "test" -> its names
+    config: str | None = None
+    tests: tuple[str, ...] = ()  # scored after training on it; empty means itself
+
+
+_TWO = {"train": "train", "test": "test"}
+_THREE = {**_TWO, "valid": "validation"}
+HUB = {
+    "gsm8k-aug": HubSet("whynlp/gsm8k-aug", _THREE, tests=BENCHMARKS),
+    "gsm8k-aug-nl": HubSet("whynlp/gsm8k-aug-nl", _THREE, tests=BENCHMARKS),
+    "gsm8k": HubSet("openai/gsm8k", _TWO, "main"),
+    "gsm-hard": HubSet("reasoning-machines/gsm-hard", {"test": "train"}),  # its only split is a test set
+    "svamp": HubSet("ChilleD/SVAMP", _TWO),
+    "multiarith": HubSet("ChilleD/MultiArith", _TWO),
+    "math": HubSet("DigitalLearningGmbH/MATH-lighteval", _TWO, "default"),
+}
+TOY = ("toy", "toy-equations")
+
+
+def is_name(source: str) -> bool:
+    return source in HUB or source in TOY
+
+
+def load(source: str, split: str, settings: Settings, skipped: Counter[str] | None = None) -> list[Problem]:
+    """A named set's `split`, or a whole file. Only training may skip rows, and only into `skipped`."""
+    if source in TOY:
+        return toy_split(split, equations=source == "toy-equations")
+    if source in HUB:
+        splits = HUB[source].splits
+        if split == "train" and split not in splits:
+            raise UserError(f"{source} is a test set only: use it with --test, or train on another --data")
+        rows = download(HUB[source].repository, HUB[source].config)[splits.get(split, splits["test"])]
+        return to_problems(
+            numbered(row for part in rows.iter(4096) for row in as_rows(part)), source, ("",) * 3, skipped
+        )
+    if not Path(source).is_file():
+        raise UserError(f"{source} is neither a file nor one of the names {', '.join([*HUB, *TOY])}")
+    return read_file(Path(source), settings, skipped if settings.skip_bad_rows else None)
+
+
+def as_rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+@functools.cache
+def download(repository: str, config: str | None) -> Any:
+    import datasets
+    import huggingface_hub
+
+    # datasets would retry a dead network for minutes. Ask once, and failing that use only its cache.
+    was_offline, cause = datasets.config.HF_HUB_OFFLINE, None
+    try:
+        if not Path(repository).is_dir():
+            huggingface_hub.dataset_info(repository, timeout=5)
+    except Exception as error:  # the HTTP client's errors have no narrower base in common
+        datasets.config.HF_HUB_OFFLINE, cause = True, error
+    try:
+        return datasets.load_dataset(repository, config)
+    except OSError as error:
+        raise UserError(
+            f"cannot get {repository} from the Hugging Face Hub ({type(cause or error).__name__}), and it is not "
+            "cached. Use your own copy with --data FILE, or try the offline task with train.py --model tiny"
+        ) from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def complete(settings: Settings) -> Settings:
+    """Fill in --valid and --test, and make paths absolute so that the run's folder can find its files."""
+    first, valid, test = settings.data[0], settings.valid, settings.test
+    if all(map(is_name, settings.data)):
+        valid = valid or (first if first in TOY or "valid" in HUB[first].splits else "")
+        test = test or (HUB[first].tests if first in HUB else ()) or (first,)
+    test = test or ((valid,) if valid else ())
+
+    def absolute(source: str) -> str:
+        return str(Path(source).absolute()) if Path(source).is_file() and not is_name(source) else source
+
+    data, test = tuple(map(absolute, settings.data)), tuple(map(absolute, test))
+    return dataclasses.replace(settings, data=data, valid=absolute(valid), test=test)
+
+
+def load_tests(sources: tuple[str, ...], settings: Settings) -> dict[str, list[Problem]]:
+    """Test sets by the name that their results get. Files of one name are told apart by their folder."""
+    paths = {source: Path(source).absolute() for source in sources}
+    stems = Counter(path.stem for path in paths.values())
+    tests = {}
+    for source, path in paths.items():
+        name = path.stem if stems[path.stem] == 1 or is_name(source) else f"{path.parent.name}-{path.name}"
+        if name in tests:
+            raise UserError(f"two test files would both be saved as {name}: rename {source}")
+        tests[name] = load(source, "test", settings)
+    return tests
+
+
+def count_shared(train: list[Problem], held_out: dict[str, list[Problem]]) -> dict[str, int]:
+    """For each held-out set that has any: how many of its questions occur in training, whatever the case and spacing."""
+
+    def key(problem: Problem) -> str:
+        return " ".join(problem.question.casefold().split())
+
+    seen = {key(problem) for problems in held_out.values() for problem in problems}.intersection(map(key, train))
+    counts = {name: sum(key(problem) in seen for problem in problems) for name, problems in held_out.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def fingerprint(problems: list[Problem]) -> str:
+    """Of the contents, so that a file may be moved or saved in another form."""
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update("\0".join([problem.question, *problem.steps, problem.answer, "\1"]).encode())
+    return digest.hexdigest()

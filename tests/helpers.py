@@ -1,0 +1,136 @@
+"""Small random models, a few problems of our own, and shorthand for the tests."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import train
+from config import make_settings
+from data import Batch, add_terms, micro_batches, tokenize
+from loading import wrap
+from methods import METHODS
+from problems import Problem
+
+ROOT = Path(__file__).parents[1]
+ARCHITECTURES = ["gpt2", "llama", "qwen2", "qwen3"]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+PROBLEMS = [
+    Problem("Ann has 3 bags of 6 eggs and eats 2. How many?", ("<<3*6=18>>", "<<18-2=16>>"), "16"),
+    Problem("2 less 5?", ("<<2-5=-3>>",), "-3"),
+    Problem("Add 1, 2, 3 and 4.", ("<<1+2=3>>", "<<3+3=6>>", "<<6+4=10>>"), "10"),
+    Problem("Say 7.", (), "7"),
+    Problem("Half of 5, twice, less 9?", ("<<5/2=2.5>>", "<<2.5*2=5>>", "<<5-9=-4>>"), "-4"),
+    Problem("A café sells 40 teas at 30 each, twice.", ("<<40*30=1200>>", "<<1200*2=2400>>"), "2400"),
+    Problem("1/4?", ("<<1/4=.25>>",), "0.25"),
+]
+
+
+def make_tokenizer(architecture):
+    """GPT-2's kind joins a space to a digit. The others' leave it alone, but join it to a minus sign."""
+    merges = [("Ġ", symbol) for symbol in ("0123456789-" if architecture == "gpt2" else "-")] + [("i", "s")]
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), "<s>"]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if architecture == "llama":
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(symbols) - 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
+
+
+def make_lm(architecture, **changes):
+    tokenizer = make_tokenizer(architecture)
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+    if architecture != "gpt2":
+        shape |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
+    ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "vocab_size": len(tokenizer)}
+    config = transformers.AutoConfig.for_model(architecture, initializer_range=0.2, **shape | ids | changes)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config), tokenizer
+
+
+def stir(model):
+    """LoRA starts with one factor at zero, which would hide most mistakes."""
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    return model
+
+
+def make_model(architecture="gpt2", **changes):
+    """A small model with non-zero LoRA, in eval mode."""
+    small = {"latents": 3, "lora_rank": 4, "lora_alpha": 8, "batch_size": 8, "group_size": 2, "prototype_dim": 8}
+    settings = make_settings(**small | {"precision": "float32", "device": "cpu", "max_answer_tokens": 5} | changes)
+    return stir(METHODS[settings.method].build(wrap(*make_lm(architecture), settings), settings)).eval()
+
+
+def make_batch(model, problems=PROBLEMS):
+    examples = tokenize(problems, model.backbone.text)
+    return Batch(examples, examples, model.settings.group_size, seed=1)
+
+
+def gradients(model):
+    found = {
+        n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters() if p.requires_grad
+    }
+    model.zero_grad()
+    return found
+
+
+def terms_and_gradients(model, batch, size=100, progress=0.3):
+    terms = {}
+    for part in micro_batches(batch, size):
+        part_terms = model.loss(part, progress)
+        part_terms["loss"].backward()
+        add_terms(terms, part_terms)
+    return {name: torch.as_tensor(value).detach() for name, value in terms.items()}, gradients(model)
+
+
+def assert_matches(model, batch, expected, size=100):
+    """The model's terms and gradients equal those of the reference's `expected` terms."""
+    expected["loss"].backward()
+    expected_gradients = gradients(model)
+    terms, actual_gradients = terms_and_gradients(model, batch, size)
+    assert any(gradient.abs().max() > 1e-3 for gradient in expected_gradients.values())
+    close({name: terms[name] for name in expected}, {name: value.detach() for name, value in expected.items()})
+    close(actual_gradients, expected_gradients)
+
+
+def close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+def write_problems(path, problems=PROBLEMS):
+    path.write_text("".join(f"{p.question}||{' '.join(p.steps)} #### {p.answer}\n" for p in problems), "utf-8")
+    return path
+
+
+def flags(out, data, *extra, model="tiny"):
+    short = "--max-steps 4 --batch-size 4 --group-size 2 --log-every 1 --max-answer-tokens 4 --max-chain-tokens 6"
+    return [*map(str, ["--model", model, "--out", out, "--data", data, *short.split(), *extra])]
+
+
+def run_training(out, data, *extra, model="tiny"):
+    train.main(flags(out, data, *extra, model=model))
+    return out
+
+
+def command(script, *arguments):
+    return [sys.executable, str(ROOT / script), *map(str, arguments)]
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def losses(out):
+    return [(row["step"], row["loss"]) for row in read_lines(out / "metrics.jsonl")]
