@@ -26,7 +26,7 @@ class Monitor:
     def __init__(self, settings: Settings, out: Path, start: int, total: int) -> None:
         self.path, self.writes = out / "metrics.jsonl", parallel.rank() == 0
         self.pending: dict[int, Terms] = {}
-        self.examples, self.since = 0, time.perf_counter()
+        self.restart_clock()
         if self.writes and self.path.exists():  # steps after the checkpoint are about to be logged again
             write_lines(self.path, [row for row in read_metrics(out) if row["step"] <= start])
         self.tracker = open_tracker(settings, out) if self.writes and settings.tracker != "none" else None
@@ -63,7 +63,9 @@ class Monitor:
 
     def measure(self) -> dict[str, float]:
         """The latest terms, and the speed since the last line."""
-        return self.check() | {"examples_per_second": self.examples / (time.perf_counter() - self.since)}
+        terms = self.check()
+        seconds, cpu_seconds = time.perf_counter() - self.wall, time.process_time() - self.cpu
+        return terms | {"examples_per_second": self.examples / seconds, "seconds": seconds, "cpu_seconds": cpu_seconds}
 
     def log(self, step: int, values: dict[str, float]) -> None:
         if self.writes:
@@ -76,7 +78,10 @@ class Monitor:
                 self.bar.write(f"step {step}: validation accuracy {values['valid_accuracy']:.1%}")
             if self.tracker:
                 self.tracker.log(values, step=step)
-        self.examples, self.since = 0, time.perf_counter()
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self.examples, self.wall, self.cpu = 0, time.perf_counter(), time.process_time()
 
 
 def check_tracker(settings: Settings) -> None:

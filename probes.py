@@ -36,9 +36,16 @@ def top_tokens(model: PMPS, questions: list[str], k: int = 5) -> list[list[list[
     return [[[decode([token], skip_special_tokens=False) for token in top] for top in row] for row in ids.tolist()]
 
 
+def collect(model: PMPS, problems: list[Problem], batch_size: int = 64) -> tuple[Tensor, Tensor]:
+    """Every question's h_0 .. h_(Nl-1) and z_1 .. z_Nl, each (questions, Nl, D)."""
+    questions = [problem.question for problem in problems]
+    pieces = [think(model, questions[i : i + batch_size])[1:3] for i in range(0, len(questions), batch_size)]
+    return torch.cat([states for states, _ in pieces]), torch.cat([latents for _, latents in pieces])
+
+
 def similarity(latents: Tensor) -> dict[str, Any]:
     """Section 4.4, for latents (questions, Nl, D). Each summary averages over pairs of different latents."""
-    unit = F.normalize(latents.double(), dim=-1)
+    unit = F.normalize(latents.cpu().double(), dim=-1)
     cosine = (unit @ unit.mT).mean(dim=0)  # (Nl, Nl)
     index = torch.arange(len(cosine))
     odd, head, tail = index % 2 == 0, index < len(index) // 2, index >= (len(index) + 1) // 2  # the paper counts from 1

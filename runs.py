@@ -73,15 +73,22 @@ def resolve(given: dict[str, Any]) -> Settings:
         raise UserError(f"{out} already holds a run or a model: continue it with --resume, or choose another --out")
     if not settings.resume:  # it failed before its first step, so there is nothing to lose
         return settings
-    saved, settings = read_settings(out), read_settings(out, **given)
+    settings = read_settings(out, **given)
+    check_settings(settings)
+    return settings
+
+
+def check_settings(settings: Settings, also: tuple[str, ...] = ()) -> None:
+    """Stop if `settings` would change the objective of the run in their folder."""
+    saved = read_settings(Path(settings.out))
+    fixed = [item.name for item in dataclasses.fields(Settings) if not item.metadata.get("free")]
     differences = [
-        f"{flag(item.name)} was {getattr(saved, item.name)}, not {getattr(settings, item.name)}"
-        for item in dataclasses.fields(Settings)
-        if not item.metadata.get("free") and getattr(saved, item.name) != getattr(settings, item.name)
+        f"{flag(name)} was {getattr(saved, name)}, not {getattr(settings, name)}"
+        for name in (*fixed, *also)
+        if getattr(saved, name) != getattr(settings, name)
     ]
     if differences:
-        raise UserError(f"cannot resume {out}: {'; '.join(differences)}. Keep the old values, or choose another --out")
-    return settings
+        raise UserError(f"cannot resume {settings.out}: {'; '.join(differences)}. Keep those, or choose another --out")
 
 
 def has_progress(folder: Path) -> bool:

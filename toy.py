@@ -70,7 +70,7 @@ def tiny_model() -> tuple[Any, Any]:
     shape: dict[str, Any] = {"n_layer": 2, "n_embd": 64, "n_head": 8, "n_positions": 1024, "initializer_range": 0.07}
     shape |= {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "activation_function": "gelu"}
     ids = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    lm = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **ids, **shape))
+    lm = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), tie_word_embeddings=False, **ids, **shape))
     # GPT-2's own 0.02 suits a width of 768. At 64 it leaves tokens and positions hard to tell apart.
     for embedding in (lm.transformer.wte, lm.transformer.wpe):
         embedding.weight.data.normal_(std=0.2)

@@ -228,7 +228,7 @@ def test_groups_are_random_and_the_same_for_any_micro_batch_or_device_count():
 def test_other_architectures_are_checked_as_they_load():
     settings = make_settings(lora_rank=0, precision="float32")
     assert wrap(*make_lm("mistral", sliding_window=100), settings).max_length == 100
-    for lm in make_lm("granite", logits_scaling=4.0), make_lm("gptj", rotary_dim=2):
+    for lm in make_lm("granite", logits_scaling=4.0), make_lm("bloom"):
         with pytest.raises(UserError, match="does not support"):
             wrap(*lm, settings)
 
