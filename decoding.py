@@ -22,14 +22,16 @@ def greedy(logits: Tensor, rows: Tensor) -> Tensor:
     return logits.argmax(dim=-1)
 
 
-def decode(backbone: Backbone, output: Output, limit: int, choose: Chooser = greedy, stops: int = 1) -> list[list[int]]:
+def decode(
+    backbone: Backbone, output: Output, limit: int, choose: Chooser | None = None, stops: int = 1
+) -> list[list[int]]:
     """Continue each row until its `stops`-th eos, `limit` tokens, or the model's last position."""
     states, cache = output.states[:, -1], output.cache
     written: list[list[int]] = [[] for _ in states]
     rows = torch.arange(len(states))
     ends = torch.zeros(len(states), dtype=torch.long)
     for step in range(1, limit + 1):
-        tokens = choose(backbone.logits(states), rows).cpu()
+        tokens = (choose or greedy)(backbone.logits(states), rows).cpu()
         for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
             written[row].append(token)
         ends[rows] += tokens == backbone.text.eos
@@ -49,7 +51,7 @@ def decode_answers(
     cache: Cache | None,
     limit: int,
     mask: Tensor | None = None,
-    choose: Chooser = greedy,
+    choose: Chooser | None = None,
 ) -> list[list[int]]:
     """Read `inputs` (B, n, D) and "The answer is:" in one pass, then decode the rest.
 

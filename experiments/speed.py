@@ -1,0 +1,249 @@
+"""Measure speed and memory. The last line printed is one JSON object with every figure.
+
+    python experiments/speed.py --data FILE    # pretrained GPT-2 on real rows
+    python experiments/speed.py --offline      # GPT-2's shape with random weights, on rows of realistic length
+
+On a GPU it also times the paper's batch at each micro-batch size, with and without --compile,
+and projects the hours of the paper's run. Each measurement has a process of its own.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import torch
+
+import evaluate
+import sources
+import train
+from backbone import Backbone
+from config import Parser, Settings, add_flags, make_settings, positive
+from data import Data, Text, batches, tokenize
+from errors import one_line_errors
+from experiments.plain import PlainStep
+from experiments.stand_ins import random_problems, save_random_gpt2
+from hardware import choose_device, choose_precision
+from loading import add_lora, load_pretrained, merge_lora
+from methods import METHODS, build_model
+from model import PMPS
+from parallel import distribute
+from problems import Problem
+
+PAPER_ROWS, PAPER_EPOCHS = 385_620, 40
+PARTS = ("train", "answer", "startup", "methods")
+
+
+def isolated(function: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except torch.OutOfMemoryError:
+            return {"out_of_memory": True}
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    wait = torch.accelerator.synchronize if torch.accelerator.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def host_gigabytes() -> float:
+    """This process's peak. On Linux ru_maxrss would also count the parent's."""
+    if sys.platform == "linux":
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
+def time_training(settings: Settings, problems: list[Problem], steps: int, plain: bool = False) -> dict[str, float]:
+    """Whole updates, optimiser included, after two to warm up. A staged method is timed in its last stage."""
+    if plain:
+        lm, tokenizer = load_pretrained(settings.model)
+        backbone = Backbone(add_lora(lm.to(choose_precision(settings)), settings), Text(tokenizer))
+        for norm in (module for module in lm.modules() if isinstance(module, torch.nn.LayerNorm)):
+            norm.float()
+        model: Any = PMPS(backbone, settings).to(choose_device(settings))
+    else:
+        model = build_model(settings)
+    data = Data(tokenize(problems[: settings.batch_size * (steps + 2)], model.backbone.text), [])
+    if hasattr(model, "stages"):
+        model.enter(model.stages(data)[-1], data)
+    loss, optimizer = distribute((PlainStep(model) if plain else model).train()), train.make_optimizer(model, settings)
+    stream = batches(data.train, dataclasses.replace(settings, max_steps=steps + 2))
+
+    def run(count: int) -> int:
+        chosen = list(itertools.islice(stream, count))
+        for batch in chosen:
+            train.train_step(loss, optimizer, batch, 0.0, settings)
+        return sum(len(batch.whole) for batch in chosen)
+
+    run(2)
+    done: list[int] = []
+    taken = seconds(lambda: done.append(run(steps)))
+    peak = torch.cuda.max_memory_allocated() / 1e9 if choose_device(settings).type == "cuda" else host_gigabytes()
+    result = {"examples_per_second": done[0] / taken, "peak_gb": peak}
+    if settings.method == "pmps" and not plain:
+        width = statistics.mean(max(len(e.cot) for e in b.whole) for b in batches(data.train, settings))
+        result["process_loss_share"] = time_process_loss(model, settings.batch_size, round(width)) / (taken / steps)
+        result["process_loss_256x512_seconds"] = time_process_loss(model, 256, 512)
+    return result
+
+
+def time_process_loss(model: PMPS, rows: int, width: int) -> float:
+    """Forward and backward through Eq. 2 to 8 alone, a group at a time."""
+    size, device = min(rows, model.settings.group_size), model.bot.device
+    shapes = [(size, length, model.backbone.hidden_size) for length in (model.settings.latents, width)]
+    latent_states, cot_states = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    mask = torch.ones(size, width, dtype=torch.bool, device=device)
+
+    def work() -> None:
+        for _ in range(rows // size):
+            c2l, l2c, _ = model.process_loss(latent_states, cot_states, mask, 2.0)
+            (c2l + l2c).backward()
+
+    return statistics.median(seconds(work) for _ in range(3))
+
+
+def time_answers(settings: Settings, problems: list[Problem]) -> dict[str, float]:
+    """evaluate.predict, with every choice of token overruled by the reference solution's.
+
+    That gives an untrained model the output lengths of a trained one. CoLaR and Latent-SFT,
+    which choose their own number of latents, are held to 13: the mean chain's at two tokens each.
+    """
+    if settings.method in ("colar", "latent-sft"):
+        settings = dataclasses.replace(settings, latents=13, max_answer_tokens=2)
+    model = build_model(settings)
+    merge_lora(model)
+    text, scripts = model.backbone.text, {}
+    for e in tokenize(problems, text):
+        written = {"cot": [*e.chain, *e.answer], "icot": [text.eos, *e.answer]}
+        scripts[e.problem.question] = written.get(settings.method, e.answer[len(text.prompt) :])
+    generate = model.generate
+
+    def scripted(questions: list[str]) -> Any:
+        tokens = [iter(scripts[question]) for question in questions]
+
+        def choose(logits: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+            return logits.argmax(dim=-1).cpu() * 0 + torch.tensor([next(tokens[row]) for row in rows])
+
+        with mock.patch("decoding.greedy", choose):
+            return generate(questions)
+
+    model.generate = scripted
+    evaluate.predict(model, problems[:2])
+    alone = [seconds(lambda p=p: evaluate.predict(model, [p])) for p in problems[:12]]  # type: ignore[misc]
+    rate = len(problems) / seconds(lambda: evaluate.predict(model, problems))
+    return {"answers_per_second": rate, "latency_seconds": statistics.mean(alone)}
+
+
+def time_to_first_step(arguments: list[str], launched: float) -> dict[str, float]:
+    result: dict[str, float] = {}
+
+    def stop(*_: Any) -> None:
+        result.update(seconds=time.time() - launched, host_gb=host_gigabytes())
+        raise StopIteration
+
+    with mock.patch("train.train_step", stop), contextlib.suppress(StopIteration):
+        train.main(arguments)
+    return result
+
+
+def time_startup(settings: Settings, problems: list[Problem], rows: list[int], scratch: Path) -> dict[str, Any]:
+    """The commands as users meet them, imports and all."""
+
+    def command(script: str, *arguments: str) -> float:
+        return seconds(
+            lambda: subprocess.run([sys.executable, ROOT / script, *arguments], check=True, capture_output=True)
+        )
+
+    results: dict[str, Any] = {"help_seconds": command("train.py", "--help")}
+    lines = [json.dumps({"question": p.question, "steps": p.steps, "answer": p.answer}) + "\n" for p in problems]
+    flags = ["--model", settings.model, "--data", str(scratch / "rows.jsonl"), "--out", str(scratch / "run")]
+    for count in [*rows, 8]:  # the last shows what the model alone needs
+        with (scratch / "rows.jsonl").open("w") as file:
+            file.writelines(itertools.islice(itertools.cycle(lines), count))
+        results[f"first_step_{count}_rows"] = isolated(time_to_first_step, flags, time.time())
+    command("train.py", *flags, "--max-steps", "1")
+    ask = ["--ask", problems[0].question, "--max-answer-tokens", "2"]
+    return results | {"ask_seconds": command("evaluate.py", str(scratch / "run"), *ask)}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = Parser(description="Measure training and inference speed.")
+    parser.add_argument("--data", default="gsm8k-aug", metavar="NAME_OR_FILE", help="(default: %(default)s)")
+    parser.add_argument("--offline", action="store_true", help="use random weights and rows instead")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3], help="(default: all but methods)")
+    parser.add_argument("--batch-size", type=positive, help="(default: 16, or 64 on a GPU)")
+    parser.add_argument("--steps", type=positive, help="timed updates (default: 6, or 30 on a GPU)")
+    parser.add_argument("--questions", type=positive, default=128, help="to answer (default: %(default)s)")
+    parser.add_argument("--rows", nargs="+", type=positive, default=[PAPER_ROWS], help="for the time to the first step")
+    add_flags(parser, ["model", "precision", "device"], Settings())
+    args = parser.parse_args(arguments)
+
+    with one_line_errors(), tempfile.TemporaryDirectory() as scratch:
+        given = {name: value for name, value in vars(args).items() if name in ("model", "precision", "device")}
+        if args.offline:
+            save_random_gpt2(Path(scratch) / "gpt2")
+            given["model"] = str(Path(scratch) / "gpt2")
+        device = choose_device(make_settings(**given))
+        gpu = device.type == "cuda"
+        size, steps = args.batch_size or (64 if gpu else 16), args.steps or (30 if gpu else 6)
+
+        def settings(**changes: Any) -> Settings:
+            return make_settings(**given | {"batch_size": size, "micro_batch_size": size} | changes)
+
+        problems = random_problems(10_000) if args.offline else sources.load(args.data, "train", settings(), Counter())
+        questions = problems[: args.questions]
+        figures: dict[str, Any] = {"batch_size": size, "precision": str(choose_precision(settings()))}
+        figures["device"] = torch.cuda.get_device_name() if gpu else f"{device.type}, {torch.get_num_threads()} threads"
+
+        def report(name: str, value: Any) -> Any:
+            figures[name] = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.4g}"))
+            print(f"{name}: {figures[name]}", flush=True)
+            return value
+
+        if "train" in args.parts:
+            ours = report("train", isolated(time_training, settings(), problems, steps))
+            plain = report("train_plain", isolated(time_training, settings(), problems, steps, True))
+            if "out_of_memory" not in ours | plain:
+                report("train_speedup", ours["examples_per_second"] / plain["examples_per_second"])
+            for compiled, micro in itertools.product((False, True), (32, 64, 128, 256) if gpu else ()):
+                paper = settings(batch_size=256, micro_batch_size=micro, compile=compiled)
+                found = isolated(time_training, paper, problems, steps)
+                if "examples_per_second" in found:
+                    found["projected_hours"] = PAPER_ROWS * PAPER_EPOCHS / found["examples_per_second"] / 3600
+                report(f"train_micro_batch_{micro}" + "_compiled" * compiled, found)
+        if "answer" in args.parts:
+            latent, written = (
+                report(m, isolated(time_answers, settings(method=m), questions)) for m in ("pmps", "cot")
+            )
+            report("latency_vs_cot", latent["latency_seconds"] / written["latency_seconds"])
+        if "startup" in args.parts:
+            report("startup", time_startup(settings(), problems, args.rows, Path(scratch)))
+        for method in METHODS if "methods" in args.parts else ():
+            found = isolated(time_training, settings(method=method), problems, steps)
+            report(f"method_{method}", found | isolated(time_answers, settings(method=method), questions))
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

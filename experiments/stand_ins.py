@@ -1,0 +1,33 @@
+"""For timing without a network: GPT-2's shape with random weights, and rows as long as GSM8K-Aug's."""
+
+import random
+from pathlib import Path
+
+from problems import Problem
+
+
+def save_random_gpt2(folder: Path) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    config = GPT2Config()
+    words = [*map(str, range(config.vocab_size - 5)), "The", "answer", "is", ":", "<|endoftext|>"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[-1]).save_pretrained(folder)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def random_problems(count: int) -> list[Problem]:
+    """On average 56 tokens of question, 3.2 steps of 8 tokens, and 6 of answer, with a long tail as in the real rows."""
+    rng = random.Random(0)
+
+    def words(length: int) -> str:
+        return " ".join(str(rng.randrange(50_000)) for _ in range(length))
+
+    def problem() -> Problem:
+        steps = rng.choices(range(1, 9), weights=[7, 29, 28, 18, 10, 5, 2, 1])[0]
+        question = words(min(182, round(rng.lognormvariate(3.96, 0.37))))
+        return Problem(question, tuple(words(rng.randint(6, 10)) for _ in range(steps)), words(1))
+
+    return [problem() for _ in range(count)]

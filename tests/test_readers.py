@@ -1,0 +1,224 @@
+"""Files as people save them give the same problems as a clean one, or a message that names the cause."""
+
+import csv
+import io
+import json
+import random
+import re
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from config import Settings
+from errors import UserError
+from problems import Problem, make_problem
+from readers import read_file
+
+EXPECTED = [
+    Problem('Zoë buys 2 "crêpes", at $617; total?', ("<<2*617=1234>>",), "1234"),
+    Problem("Ten, halved, twice less 0?", ("<<10/2=5>>", "<<5-0=5>>"), "5"),
+    Problem("Say -0.5.", (), "-0.5"),
+]
+ROWS = [{"question": p.question, "steps": list(p.steps), "answer": p.answer} for p in EXPECTED]
+TEXT = "".join(f"{p.question}||{' '.join(p.steps)} #### {p.answer}\n" for p in EXPECTED)
+
+
+def table(delimiter=",", header=("question", "steps", "answer"), answers=None, steps=" ".join):
+    out = io.StringIO()
+    answers = answers or [p.answer for p in EXPECTED]
+    rows = [(p.question, steps(list(p.steps)), answer) for p, answer in zip(EXPECTED, answers, strict=True)]
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return out.getvalue()
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read(tmp_path, name, content, **columns):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_file(tmp_path / name, Settings(**columns))
+
+
+FILES = {
+    "clean.txt": TEXT,
+    "decomposed accents.txt": TEXT.replace("ë", "e\u0308"),
+    "clean.json": json.dumps(ROWS, indent=2),
+    "clean.jsonl": lines(ROWS),
+    "lines named.json": lines(ROWS),
+    "numbers.jsonl": lines(row | {"answer": value} for row, value in zip(ROWS, [1234, 5.0, -5e-1], strict=True)),
+    "gsm8k.jsonl": lines(
+        {"question": p.question, "answer": "".join(f"So {s}it is.\n" for s in p.steps) + f"#### {p.answer}"}
+        for p in EXPECTED
+    ),
+    "clean.csv": table(),
+    "CAPITALS.CSV": table(header=("Question", " COT", "Answer ")),
+    "public names.csv": table(header=("input", "solution", "target")),
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+    "tabs.csv": table("\t"),
+    "money.csv": table(answers=["1,234", "$5.00", "−$0.50"]),
+    "python lists.csv": table(steps=repr),
+    "json lists.csv": table(steps=json.dumps),
+    "title.csv": "My questions\n\n" + table(),
+    "excel.csv": "sep=;\n" + table(";").replace("\n", ";;\n") + ";;;;\n",
+    "joined.csv": table().replace("\nSay", "\nquestion,steps,answer\nSay"),
+}
+SAVED = {
+    "as is": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "windows": lambda text: text.replace("\n", "\r\n"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n  \n") + "\n",
+    "no last newline": str.rstrip,
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_gives_the_same_problems(name, saved, tmp_path):
+    assert read(tmp_path, name, SAVED[saved](FILES[name])) == EXPECTED
+
+
+def test_parquet(tmp_path):
+    rows = [row | {"answer": float(row["answer"])} for row in ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read_file(tmp_path / "a.parquet", Settings()) == EXPECTED
+
+
+def test_flags_name_other_columns(tmp_path):
+    columns = {"question_column": "frage", "steps_column": "Weg", "answer_column": "LÖSUNG"}
+    assert read(tmp_path, "a.csv", table(";", ("Frage", "Weg", "Lösung")), **columns) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Body": "Tom has 3.", "Question": "And 4 more?", "Equation": "( 3.0 + 4.0 )", "Answer": 7.0},
+        {"sQuestion": " Tom has 3. And 4 more? ", "lSolutions": [7.0], "lEquations": ["X=3+4"]},
+        {"instruction": "Tom has 3. And 4 more?", "output": "The answer is 7"},
+        {"input": "Tom has 3. And 4 more?", "code": "return 7", "target": 7.0},
+        {"question": "Tom has 3. And 4 more?", "final_ans": "7"},
+    ],
+)
+def test_the_public_benchmarks_columns(row, tmp_path):
+    assert read(tmp_path, "a.json", json.dumps([row])) == [Problem("Tom has 3. And 4 more?", (), "7")]
+
+
+@pytest.mark.parametrize(
+    ("chain", "steps", "prose"),
+    [
+        ("Half is $2.50. Twice that is 5. So 5.", ("Half is $2.50. Twice that is 5.", "So 5."), True),
+        ("It is 5.", ("It is 5.",), True),
+        ("Halve it\n\nDouble it", ("Halve it", "Double it"), False),
+        (["Halve it.", " ", 5], ("Halve it.", "5"), False),
+        ("['Halve it.' \"It's 5.\"]", ("Halve it.", "It's 5."), False),
+        (float("nan"), (), False),
+    ],
+)
+def test_steps_as_prose_lines_or_a_list(chain, steps, prose):
+    assert make_problem("?", chain, 5) == Problem("?", steps, "5", prose)
+
+
+@pytest.mark.parametrize(
+    ("solution", "kept", "answer"),
+    [
+        (r"Halve it. So $x=\boxed{\frac{1}{2}}$. Done.", ("Halve it.",), r"\frac{1}{2}"),
+        (r"We get \[x=1.\] First $\boxed{1}$. No: $\boxed{\{2\}}$", (r"We get \[x=1.\]",), r"\{2\}"),
+        (r"It is $\boxed 2$.", (), "2"),
+    ],
+)
+def test_a_math_solution_keeps_its_answer_from_the_teacher(solution, kept, answer, tmp_path):
+    (problem,) = read(tmp_path, "a.jsonl", lines([{"problem": "?", "solution": solution, "level": "Level 1"}]))
+    assert (problem.steps[:-1], problem.answer, problem.prose, problem.latex) == (kept, answer, True, True)
+    assert " ".join(problem.steps) == solution
+
+
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+BROKEN = [
+    ("a.txt", "", " is empty"),
+    ("a.json", " \n", " holds no usable rows"),
+    ("a.csv", "question,answer\n", " holds no usable rows"),
+    ("a.txt", LFS, ", line 1: this is a Git LFS pointer"),
+    ("a.parquet", LFS, ", line 1: this is a Git LFS pointer"),
+    ("a.parquet", TEXT, " is not a readable Parquet file"),
+    ("a.xlsx", "PK", ": save it as .txt"),
+    ("a.txt", TEXT + "Why?||<<1=1>>\n", ", line 4: no answer"),
+    ("a.txt", TEXT + "Why?||<<1=1>> #### \n", ", line 4: no answer"),
+    ("a.txt", TEXT + "||<<1=1>> #### 1\n", ", line 4: no question"),
+    ("a.txt", "Why? #### 1\n", ", line 1: no '||'"),
+    ("a.txt", TEXT.replace("\n", ""), ", line 1: more than one '||'"),
+    ("a.txt", ("Ok?|| #### 1\n" + TEXT).encode("cp1252"), ", line 2: not UTF-8"),
+    ("a.csv", table().encode("utf-16"), ", line 1: not UTF-8"),
+    ("a.csv", "question,answer\na,1\n".encode("utf-16-le"), " holds NUL bytes"),
+    ("a.jsonl", lines(ROWS) + '{"question": "cut', ", line 4: invalid JSON"),
+    ("a.json", '["just text"]', ", row 1: not an object"),
+    ("a.jsonl", lines([ROWS[0], {"question": "?", "answer": None}]), ", row 2: no answer"),
+    ("a.jsonl", lines([{"question": "?", "answer": [1, 2]}]), ", row 1: a list or object"),
+    ("a.jsonl", lines([{"question": "?", "steps": ["a"], "result": 1}]), ", row 1: no answer column"),
+    ("a.jsonl", lines([{"problem": "?", "solution": r"\boxed{1"}]), r", row 1: a \boxed{ that is never closed"),
+    (
+        "a.jsonl",
+        lines([{"instruction": "a", "input": "b", "output": 1}]),
+        ", row 1: the columns ['instruction', 'input']",
+    ),
+    (
+        "a.csv",
+        "text,answer\na,1\n",
+        ", line 1: no question column among ['text', 'answer']: name it with --question-column",
+    ),
+    ("a.csv", "question,result\na,1\n", ", line 1: no answer column"),
+    ("a.csv", "question,answer,Answer\na,1,2\n", ", line 1: the columns ['answer', 'Answer']"),
+    ("a.csv", 'question,answer\n"two\nlines",1\nOne, two?,3\n', ", line 4: more cells than columns"),
+    ("a.csv", 'question,answer\na,1\n"open,2\nb,3\n', ", line 3: a quote is misplaced or never closed"),
+    ("a.csv", "question;answer\na;2,5\n", ", line 2: the answer '2,5' is ambiguous"),
+    ("a.csv", "question;answer\na;1.234\n", ", line 2: the answer '1.234' is ambiguous"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_names_the_file_the_row_and_the_cause(name, content, message, tmp_path):
+    with pytest.raises(UserError, match=re.escape(f"{tmp_path / name}{message}")):
+        read(tmp_path, name, content)
+
+
+def test_bad_rows_can_be_counted_instead(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT + "a|| ####\nb|| ####\n", "utf-8")
+    skipped = Counter()
+    assert read_file(tmp_path / "a.txt", Settings(), skipped) == EXPECTED
+    assert skipped == {f"{tmp_path / 'a.txt'}: no answer": 2}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_text_files_round_trip(seed, tmp_path):
+    rng = random.Random(seed)
+    pieces = [
+        "a",
+        "é",
+        "7",
+        " ",
+        "  ",
+        "\t",
+        ",",
+        ";",
+        '"',
+        "#",
+        "| ",
+        "\u2028",
+        "\x0c",
+        "<|endoftext|>",
+        "$",
+        "日",
+        "\\",
+    ]
+    problems, text = [], ""
+    for _ in range(20):
+        question = "Q" + "".join(rng.choices(pieces, k=rng.randint(0, 12))) + "?"
+        steps = tuple(f"<<{rng.randint(-9, 99)} * .5={rng.random():.2}>>" for _ in range(rng.randint(0, 5)))
+        answer = rng.randint(-(10**7), 10**7)
+        problems.append(Problem(question, steps, str(answer)))
+        spelled = rng.choice(["{}", "{:,}", "{}.", "{:.2f}", "${:,.2f}"]).format(answer)
+        gap, end = rng.choice(["", " ", "  "]), rng.choice(["\n", "\r\n", " \n\n"])
+        text += f"{question}{gap}||{gap}{gap.join(steps)}{gap}####{gap}{spelled}{end}"
+    assert read(tmp_path, "a.txt", text) == problems
