@@ -82,7 +82,7 @@ def headline(result: dict[str, Any]) -> str:
     cosine = "" if states["mean"] is None else f"mean cosine {states['mean']:.2f}, "
     return (
         f"{cosine}effective rank {states['effective_rank']:.2f} (before the projection); accuracy on {result['n']} "
-        f"questions {accuracy['own']:.1%}, {accuracy['zeroed']:.1%} with latents zeroed, {accuracy['swapped']:.1%} swapped"
+        f"questions {accuracy['own']:.1%}, latents zeroed {accuracy['zeroed']:.1%}, swapped {accuracy['swapped']:.1%}"
     )
 
 

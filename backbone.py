@@ -1,5 +1,6 @@
 """The language model as every method uses it: embed, run one cached pass, score targets."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,8 +31,7 @@ class Backbone(nn.Module):
         # We ignore sliding windows, which is exact as long as no sequence outgrows one.
         limits = (getattr(lm.config, name, None) for name in ("max_position_embeddings", "sliding_window"))
         self.max_length: int = min(filter(None, limits), default=2048)
-        self.head: Tensor | None  # see loading.prepare_head
-        self.register_buffer("head", None, persistent=False)
+        self.head: nn.Module | None = None  # see loading.CentredHead
 
     @property
     def table(self) -> Tensor:
@@ -129,11 +129,8 @@ class Backbone(nn.Module):
         return self.cross_entropy(states[:, -ids.shape[1] :], ids, real).sum(), output
 
     def logits(self, states: Tensor) -> Tensor:
-        """(..., D) to (..., vocabulary), up to a constant per row."""
-        if self.head is None:
-            logits = self.lm.get_output_embeddings()(states)
-        else:
-            logits = F.linear(states, self.head)[..., : len(self.table)]
+        """(..., D) to (..., vocabulary), up to a constant per row and some impossible tokens at the end."""
+        logits = (self.head or self.lm.get_output_embeddings())(states)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def pick(self, values: Tensor, mask: Tensor) -> Tensor:
@@ -158,7 +155,7 @@ class Backbone(nn.Module):
             return F.cross_entropy(self.logits(states), targets, reduction="none")
 
         states, targets = self.pick(states, mask), self.send(targets[mask])
-        if not self.recompute:
-            return losses(states, targets)
-        pieces = zip(states.split(512), targets.split(512), strict=True)
-        return torch.cat([checkpoint(losses, *piece, use_reentrant=False) for piece in pieces])
+        # Logits are the largest tensors of a step. A CPU is much faster on pieces that its allocator can reuse.
+        size = max(1, (6_000_000 if states.is_cpu else 128_000_000) // len(self.table))
+        run = functools.partial(checkpoint, losses, use_reentrant=False) if self.recompute else losses
+        return torch.cat([run(*piece) for piece in zip(states.split(size), targets.split(size), strict=True)])

@@ -112,7 +112,8 @@ def make_settings(**given: Any) -> Settings:
         values["out"] = f"runs/{Path(model).name}-{method}-seed{values.get('seed', Settings.seed)}"
     if model != "tiny" and (Path(values["model"]) / "config.json").is_file():  # found again from any folder
         values["model"] = str(Path(values["model"]).resolve())
-    settings = Settings(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    settings = Settings(**values)
     check(settings)
     return settings
 

@@ -61,8 +61,8 @@ def wrap(lm: Any, tokenizer: Any, settings: Settings) -> Backbone:
     # Whatever is trained stays float32: bfloat16 would round small updates away. Frozen
     # matrices are stored in the precision that they are multiplied in.
     low = choose_precision(settings)
-    if settings.lora_rank and low != torch.float32:
-        prepare_head(backbone, low)
+    if settings.lora_rank and low != torch.float32 and lm.get_output_embeddings().bias is None:
+        backbone.head = CentredHead(lm.get_output_embeddings().weight, low)
     for parameter in lm.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad or parameter.ndim < 2 else low)
     return backbone
@@ -99,17 +99,22 @@ def use_fast_layers(lm: nn.Module, settings: Settings) -> None:
             module.compile(dynamic=True)
 
 
-def prepare_head(backbone: Backbone, dtype: torch.dtype) -> None:
-    """Keep a copy of the frozen output matrix that suits low precision.
+class CentredHead(nn.Module):
+    """A copy of the frozen output matrix that suits low precision.
 
     GPT-2's logits sit near -100, where bfloat16 steps by 0.5. Subtracting the mean row brings
-    them near 0 and changes no probability. The rows are padded to a multiple of 64, which
-    matrix units prefer to 50,257.
+    them near 0 and changes no probability. Rows that can never win fill the matrix up to a
+    multiple of 64, which matrix units prefer to 50,257.
     """
-    layer = backbone.lm.get_output_embeddings()
-    if layer.bias is None:
-        weight = layer.weight.detach().float()
-        backbone.head = F.pad((weight - weight.mean(dim=0)).to(dtype), (0, 0, 0, -len(weight) % 64))
+
+    def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        extra, weight = -len(weight) % 64, weight.detach().float()
+        self.weight = nn.Buffer(F.pad((weight - weight.mean(dim=0)).to(dtype), (0, 0, 0, extra)))
+        self.bias = nn.Buffer(F.pad(torch.zeros(len(weight), dtype=dtype), (0, extra), value=-1e9))
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return F.linear(states, self.weight, self.bias)
 
 
 def merge_lora(model: nn.Module) -> None:

@@ -54,7 +54,7 @@ def similarity(latents: Tensor) -> dict[str, Any]:
         pairs = rows[:, None] & columns & (index[:, None] != index)
         return cosine[pairs].mean().item() if pairs.any() else None
 
-    # Effective rank: exp of the entropy of the singular values. 1 if a question's latents are parallel, Nl if orthogonal.
+    # Effective rank: exp(entropy of the singular values). 1 if a question's latents are parallel, Nl if orthogonal.
     spectrum = F.normalize(torch.linalg.svdvals(unit), p=1, dim=-1)  # (questions, Nl)
     return {
         "cosine": cosine.tolist(),

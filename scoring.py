@@ -28,7 +28,7 @@ def is_correct(output: str, problem: Problem) -> bool:
     if target is None:
         return given.casefold().rstrip(".").split() == problem.answer.casefold().rstrip(".").split()
     # Within 0.001, or 0.1% for targets below 1: large answers need every digit, and 0 is not 0.000002.
-    return value is not None and abs(value - target) <= min(1, abs(target)) / Fraction(1000)
+    return value is not None and abs(value - target) <= min(Fraction(1), abs(target)) / 1000
 
 
 def same_mathematics(given: str, target: str) -> bool:

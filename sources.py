@@ -114,7 +114,7 @@ def load_tests(sources: tuple[str, ...], settings: Settings) -> dict[str, list[P
 
 
 def count_shared(train: list[Problem], held_out: dict[str, list[Problem]]) -> dict[str, int]:
-    """For each held-out set that has any: how many of its questions occur in training, whatever the case and spacing."""
+    """For each held-out set that has any: how many of its questions occur in training, ignoring case and spacing."""
 
     def key(problem: Problem) -> str:
         return " ".join(problem.question.casefold().split())

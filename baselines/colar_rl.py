@@ -80,7 +80,8 @@ def log_probabilities(model: Any, rollouts: list[Rollout]) -> list[Tensor]:
     mask = torch.cat([prompt_mask, (is_latent | is_token)[:, 1:]], dim=1)
     states = backbone(torch.cat([prompt, inputs[:, :-1]], dim=1), mask).states[:, -len(column) :]  # (B, L, D)
 
-    normal = torch.distributions.Normal(*model.gaussian(backbone.pick(states, is_latent)), validate_args=False)
+    mean, std = model.gaussian(backbone.pick(states, is_latent))
+    normal = torch.distributions.Normal(mean, std, validate_args=False)
     after_marker = column - counts[:, None]
     chose = is_token & ((after_marker == 0) | (after_marker > len(backbone.text.prompt)))  # the prompt was fed
     of_latents = normal.log_prob(actions).mean(dim=-1).split(counts.tolist())

@@ -19,7 +19,7 @@ def save_random_gpt2(folder: Path) -> None:
 
 
 def random_problems(count: int) -> list[Problem]:
-    """On average 56 tokens of question, 3.2 steps of 8 tokens, and 6 of answer, with a long tail as in the real rows."""
+    """On average 56 tokens of question, 3.2 steps of 8 tokens, and 6 of answer, with the real rows' long tail."""
     rng = random.Random(0)
 
     def words(length: int) -> str:

@@ -100,7 +100,7 @@ class Plain:
         return F.cross_entropy(predictions, torch.tensor(list(targets)), reduction="sum"), levels
 
     def think(self, model, question, count):
-        """The student's input up to <eot>, its states h_0 .. and its latents z_1 .., recomputed from scratch each step."""
+        """The student's input up to <eot>, its states h_0 .. and its latents z_1 .., each from a fresh pass."""
         prefix, states, latents = [self.embed(question), model.bot[None]], [], []
         for _ in range(count):
             states.append(self.run(*prefix, *latents)[1][-1, -1:])

@@ -68,7 +68,7 @@ def test_a_fresh_process_reloads_identical_logits_and_plain_peft_the_adapter(fol
     model = build_model(settings)
     with runs.claim(settings, "", {}):
         train.fit(model, Data(tokenize(PROBLEMS, model.backbone.text), []), settings, tmp_path)
-    probe = "m.backbone.logits(m.backbone(m.closing(t := m.think(m.backbone.text.questions(['2+2?']))), cache=t.cache).states)"
+    probe = "(b := m.backbone).logits(b(m.closing(t := m.think(b.text.questions(['2+2?']))), cache=t.cache).states)"
     code = f"import evaluate; m = evaluate.load_run({str(tmp_path)!r}); print({probe}.tolist())"
     fresh = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=ONE_THREAD))
 
@@ -149,9 +149,9 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(data, tmp_pat
         run_training(out, data, "--resume", "--lr", 0.1, "--seed", 4)
     with pytest.raises(SystemExit, match=r"rows of --data .*other.txt differ"):
         run_training(out, write_problems(tmp_path / "other.txt", PROBLEMS[1:]), "--resume")
-    with runs.claim(runs.read_settings(out, out=str(tmp_path / "busy")), "", {}):
-        with pytest.raises(SystemExit, match="another process"):
-            run_training(tmp_path / "busy", data)
+    busy = runs.read_settings(out, out=str(tmp_path / "busy"))
+    with runs.claim(busy, "", {}), pytest.raises(SystemExit, match="another process"):
+        run_training(tmp_path / "busy", data)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
 
 
