@@ -17,7 +17,7 @@ from errors import UserError, one_line_errors
 from evaluate import load_run
 from problems import Problem
 
-FLAGS = ["device", "question_column", "steps_column", "answer_column"]
+FLAGS = ["device", "precision", "question_column", "steps_column", "answer_column"]
 
 
 def measure(model: Any, problems: list[Problem]) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--limit", type=positive, metavar="N", help="only the first N questions")
     parser.add_argument("--out", type=Path, help="where to write (default: RUN/analysis, or ./analysis for several)")
-    add_flags(parser, FLAGS, Settings())
+    add_flags(parser, FLAGS, Settings(precision="float32"))
     args = parser.parse_args(arguments)
     changes = {name: value for name, value in vars(args).items() if name in FLAGS}
 

@@ -3,6 +3,7 @@
 transformers and peft take seconds to import, so they are imported when first needed.
 """
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from data import Text
 from dropout import Dropout
 from errors import UserError
 from hardware import choose_precision
+from hub import hub_is_reachable
 
 TESTED = ("gpt2", "llama", "qwen2", "qwen3")  # any other architecture is checked as it loads
 
@@ -31,8 +33,10 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
+    local = Path(name).is_dir() or not hub_is_reachable()
     try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype="auto"), AutoTokenizer.from_pretrained(name)
+        lm = AutoModelForCausalLM.from_pretrained(name, dtype="auto", local_files_only=local, trust_remote_code=False)
+        return lm, AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
     except (OSError, ValueError) as error:
         if "gated" in str(error):
             raise UserError(
@@ -40,14 +44,15 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
             ) from error
         raise UserError(
             f"cannot load --model {name}: give a causal model's name on the Hugging Face Hub, a folder, "
-            f"or `tiny`, which needs no network ({str(error).splitlines()[0]})"
+            f"or --model tiny, which needs no network ({str(error).splitlines()[0]})"
         ) from error
 
 
 def wrap(lm: Any, tokenizer: Any, settings: Settings) -> Backbone:
     from transformers import AttentionInterface
 
-    AttentionInterface.register("packed", packed_attention)
+    # --compile leaves attention alone: its cache changes shape with every pass.
+    AttentionInterface.register("packed", torch.compiler.disable(packed_attention))
     if lm.config.model_type not in TESTED:
         check_architecture(lm, Text(tokenizer), settings.model)
     lm.set_attn_implementation("packed")

@@ -1,5 +1,7 @@
 """Several processes under torchrun. With one process, everything here does nothing."""
 
+import gc
+import importlib
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -34,10 +36,14 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # Imported later, this module would capture the group in a default argument. The group's threads
+    # would then outlive it, and now and then abort the process as it exits.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     finally:
+        gc.collect()  # DistributedDataParallel holds the group too
         dist.destroy_process_group()
 
 

@@ -99,8 +99,9 @@ def prototype_view(model: PMPS, examples: list[Example]) -> dict[str, Any]:
     for start in range(0, len(examples), s.group_size):
         group = examples[start : start + s.group_size]
         batch = Batch(group, group, s.group_size)
-        thoughts = model.think([example.question for example in group])
-        latent_states, cot_states, mask = model.process_states(batch, thoughts, model.teacher(batch, thoughts)[1])
+        with autocast(s):
+            thoughts = model.think([example.question for example in group])
+            latent_states, cot_states, mask = model.process_states(batch, thoughts, model.teacher(batch, thoughts)[1])
         latent, cot = model.head(latent_states, cot_states, mask)
         codes = (sinkhorn(x, m, s.epsilon, s.sinkhorn_iterations) for x, m in ((latent, None), (cot, mask)))
         weights = matching(next(codes), next(codes), mask, None, s.match_temperature)[0]  # (B, Nc, Nl)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from config import Settings
 from errors import UserError
+from hub import hub_is_reachable
 from problems import Problem
 from readers import numbered, read_file, to_problems
 from toy import toy_split
@@ -65,21 +66,16 @@ def as_rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
 @functools.cache
 def download(repository: str, config: str | None) -> Any:
     import datasets
-    import huggingface_hub
 
-    # datasets would retry a dead network for minutes. Ask once, and failing that use only its cache.
-    was_offline, cause = datasets.config.HF_HUB_OFFLINE, None
-    try:
-        if not Path(repository).is_dir():
-            huggingface_hub.dataset_info(repository, timeout=5)
-    except Exception as error:  # the HTTP client's errors have no narrower base in common
-        datasets.config.HF_HUB_OFFLINE, cause = True, error
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    offline = datasets.config.HF_HUB_OFFLINE = Path(repository).is_dir() or not hub_is_reachable()  # the cache may do
     try:
         return datasets.load_dataset(repository, config)
     except OSError as error:
+        cause = "it cannot be reached" if offline else type(error).__name__
         raise UserError(
-            f"cannot get {repository} from the Hugging Face Hub ({type(cause or error).__name__}), and it is not "
-            "cached. Use your own copy with --data FILE, or try the offline task with train.py --model tiny"
+            f"cannot get {repository} from the Hugging Face Hub ({cause}), and it is not cached. "
+            "Use your own copy with --data FILE, or try the offline task with train.py --model tiny"
         ) from error
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline

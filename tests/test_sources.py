@@ -81,13 +81,17 @@ def test_the_papers_run_needs_no_other_flag(hub, folder, tmp_path, monkeypatch, 
     assert stated.items() <= read_json(out / "config.json")["settings"].items()
 
 
-def test_an_unreachable_hub_is_one_line_and_nothing_is_substituted(tmp_path):
+@pytest.mark.parametrize(("flags", "advice"), [([], "--data FILE"), (["--data", "toy"], "a folder")])
+def test_an_unreachable_hub_is_one_line_and_nothing_is_substituted(flags, advice, tmp_path):
     with socket.socket() as closed:  # bound but not listening, so it refuses
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(tmp_path / "hf")}
-        done = subprocess.run(command("train.py"), cwd=tmp_path, env=ONE_THREAD | hub, capture_output=True, text=True)
+        hub["HF_HUB_OFFLINE"] = "0"
+        done = subprocess.run(
+            command("train.py", *flags), cwd=tmp_path, env=ONE_THREAD | hub, capture_output=True, text=True
+        )
     assert done.returncode == 1 and "Traceback" not in done.stderr and not (tmp_path / "runs").exists()
-    assert "--data FILE" in done.stderr and "--model tiny" in done.stderr
+    assert advice in done.stderr and "--model tiny" in done.stderr and "Retrying" not in done.stderr
 
 
 def test_files_and_the_built_in_task_load_without_datasets(data, tmp_path):

@@ -176,11 +176,13 @@ def test_a_models_folder_is_not_taken_for_a_run(folder, data):
         ("--group-size 5", "exceeds --batch-size"),
         ("--data nowhere.csv", "neither a file nor one of the names"),
         ("--max-length 3", "longer than 3 tokens"),
+        ("--model nobody/nothing", "cannot load --model"),
         ("--model ./no/such/folder", "cannot load --model"),
         ("--latent 3", "unrecognized arguments"),
     ],
 )
-def test_a_bad_setting_is_one_line(flags, message, data, tmp_path, capsys):
+def test_a_bad_setting_is_one_line(flags, message, data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("loading.hub_is_reachable", lambda: False)
     with pytest.raises(SystemExit) as stop:
         run_training(tmp_path / "run", data, *flags.split())
     text = capsys.readouterr().err if stop.value.code == 2 else stop.value.code
@@ -197,7 +199,7 @@ def failing_with(error):
 def test_a_gated_model_says_how_to_get_in_but_a_bad_file_is_found_first(data, tmp_path, monkeypatch):
     gated = OSError("You are trying to access a gated repo.\nMake sure to have access to it")
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", failing_with(gated))
-    monkeypatch.setattr("loading.check_hub", lambda name: True, raising=False)
+    monkeypatch.setattr("loading.hub_is_reachable", lambda: True)
     with pytest.raises(SystemExit, match=r"Llama-3\.2-1B-Instruct is gated.*hf auth login"):
         run_training(tmp_path / "run", data, model="llama-3.2-1b")
     (tmp_path / "empty.csv").touch()
