@@ -107,10 +107,9 @@ def packed_attention(
     if one_token or (dropout and query.is_cpu):  # torch has no fused CPU kernel with dropout
         output = attend(query * scaling, segments, layout.bias, dropout)
     else:
-        key, value = segments[0]
-        output = F.scaled_dot_product_attention(
-            query, key, value, layout.bias, dropout, scale=scaling, enable_gqa=key.shape[1] != query.shape[1]
-        )
+        if (shared := query.shape[1] // key.shape[1]) > 1:  # the fused kernels take a mask or shared heads, not both
+            segments = [(k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)) for k, v in segments]
+        output = F.scaled_dot_product_attention(query, *segments[0], layout.bias, dropout, scale=scaling)
     return layout.pack(output.transpose(1, 2)), None
 
 

@@ -89,7 +89,9 @@ class Settings:
     device: str = setting("auto", "where to run", choices=("auto", "cuda", "mps", "cpu"), free=True)
     precision: str = setting("auto", "of matrix products", choices=("auto", "bfloat16", "float32"), free=True)
     log_every: int = setting(10, "steps between lines of metrics.jsonl", positive=True, free=True)
-    save_every: int = setting(500, "steps between checkpoints", positive=True, free=True)
+    save_every: int = setting(
+        500, "steps between checkpoints; there is also one every 15 minutes", positive=True, free=True
+    )
     valid_every: int = setting(0, "steps between validations, besides each epoch's end", free=True)
     tracker: str = setting("none", "also log to", choices=("none", "tensorboard", "wandb"), free=True)
 
@@ -110,8 +112,8 @@ def make_settings(**given: Any) -> Settings:
         values["group_size"] = min(Settings.group_size, values.get("batch_size", Settings.batch_size))
     if not values.get("out"):
         values["out"] = f"runs/{Path(model).name}-{method}-seed{values.get('seed', Settings.seed)}"
-    if model != "tiny" and (Path(values["model"]) / "config.json").is_file():  # found again from any folder
-        values["model"] = str(Path(values["model"]).resolve())
+    if model != "tiny" and (Path(model) / "config.json").is_file():  # a folder, even if named like a preset
+        values["model"] = str(Path(model).resolve())
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     settings = Settings(**values)
     check(settings)

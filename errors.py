@@ -1,5 +1,6 @@
 """Problems that the user can fix end in one line, not a traceback."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ class UserError(Exception):
 
 @contextmanager
 def one_line_errors(out_of_memory: str = "lower --batch-size") -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the console cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (UserError, OSError) as error:

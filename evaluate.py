@@ -7,6 +7,7 @@ python evaluate.py RUN --ask "Ann has 3 bags of 6 eggs. How many eggs has she?"
 
 import json
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -35,8 +36,11 @@ FLAGS += ["question_column", "steps_column", "answer_column"]
 def load_run(folder: str | Path, **changes: Any) -> Any:
     """A run's model, ready for `generate`. The method and its settings come from the folder."""
     folder = Path(folder)
-    # float32 whatever the run trained in: then a question's answer does not depend on its batch.
-    defaults = {"precision": "float32", "device": "auto", "compile": False, "recompute": False}
+    # In float32 a question's answer does not depend on its batch. A model that had to save
+    # memory in training may not fit in it, so that one keeps its precision.
+    trained = runs.read_settings(folder)
+    precision = trained.precision if trained.recompute else "float32"
+    defaults = {"precision": precision, "device": "auto", "compile": False, "recompute": False}
     settings = runs.read_settings(folder, **defaults | changes)
     finished = checkpoint.is_finished(folder)
     if not finished and not (folder / checkpoint.CHECKPOINT).exists():
@@ -67,9 +71,9 @@ def predict(model: Any, problems: list[Problem], batch_size: int = BATCH_SIZE) -
     rows = []
     for i, problem in enumerate(problems):
         text, length = answers.get(i, Answer("", 0))
-        row = {"question": problem.question, "target": problem.answer, "output": text}
-        row = {**row, "correct": is_correct(text, problem), "length": length}  # type: ignore[dict-item]
-        rows.append(row if i in answers else {**row, "error": f"the question is longer than {limit} tokens"})
+        row: dict[str, Any] = {"question": problem.question, "target": problem.answer, "output": text}
+        row |= {"correct": is_correct(text, problem), "length": length}
+        rows.append(row if i in answers else row | {"error": f"the question is longer than {limit} tokens"})
     return rows
 
 
@@ -86,8 +90,8 @@ def summarize(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def score(
     model: Any, tests: dict[str, list[Problem]], folder: Path, batch_size: int = BATCH_SIZE, examples: int = 0
-) -> dict[str, dict[str, Any]]:
-    """Save every prediction under eval/, and print the results beside the paper's."""
+) -> None:
+    """Save every prediction under eval/, and print some `examples` and the results."""
     results = {}
     for name, problems in tests.items():
         rows = predict(model, problems, batch_size)
@@ -95,9 +99,13 @@ def score(
         runs.write_lines(folder / "eval" / f"{name}.jsonl", rows)
         runs.write_json(folder / "eval" / f"{name}.json", results[name])
         for row in rows[: examples if len(results) == 1 else 0]:
-            print(f"{row['question']}  ->  {row['output'][:200]!r}  ({'right' if row['correct'] else row['target']})")
+            verdict = "right" if row["correct"] else f"should be {row['target']}"
+            print(f"{row['question']}  ->  {row['output'][:200]!r}  ({verdict})")
+    print_table(results, paper_accuracies(model.settings.model, model.settings.method))
 
-    paper = paper_accuracies(model.settings.model, model.settings.method)
+
+def print_table(results: dict[str, dict[str, Any]], paper: dict[str, float]) -> None:
+    paper = {name: paper[name] for name in results if name in paper}
     width = max(map(len, [*results, "average"]))
     print(f"\n{'':{width}}       n  accuracy   95% interval  length" + "  paper's accuracy" * bool(paper))
     for name, result in results.items():
@@ -106,16 +114,8 @@ def score(
         line += f" {paper[name]:16.2f}%" if name in paper else ""
         print(line + f"  ({result['too_long']} too long for the model, counted as wrong)" * bool(result["too_long"]))
     if len(results) > 1:
-        line = f"{'average':{width}} {sum(result['accuracy'] for result in results.values()) / len(results):17.2%}"
-        print(
-            line
-            + (
-                f" {sum(map(paper.__getitem__, results)) / len(results):39.2f}%"
-                if results.keys() <= paper.keys()
-                else ""
-            )
-        )
-    return results
+        line = f"{'average':{width}} {mean(result['accuracy'] for result in results.values()):17.2%}"
+        print(line + (f" {mean(paper.values()):39.2f}%" if len(paper) == len(results) else ""))
 
 
 def ask(model: Any, question: str) -> None:

@@ -1,6 +1,10 @@
-"""Whether the Hugging Face Hub answers. Its own clients retry a dead network for minutes before they say so."""
+"""Fail fast when the Hugging Face Hub is out of reach. Its own clients would retry for minutes."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 
 @functools.cache
@@ -12,3 +16,14 @@ def hub_is_reachable() -> bool:
     except Exception:  # offline mode's error and the HTTP client's have no narrower base in common
         return False
     return True
+
+
+@contextmanager
+def offline_unless_reachable(name: str, library_settings: Any) -> Iterator[bool]:
+    """While loading `name`, let a library use only its cache if there is no Hub to ask. Yields whether so."""
+    before = library_settings.HF_HUB_OFFLINE
+    library_settings.HF_HUB_OFFLINE = Path(name).is_dir() or not hub_is_reachable()
+    try:
+        yield library_settings.HF_HUB_OFFLINE
+    finally:
+        library_settings.HF_HUB_OFFLINE = before

@@ -3,7 +3,6 @@
 transformers and peft take seconds to import, so they are imported when first needed.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from data import Text
 from dropout import Dropout
 from errors import UserError
 from hardware import choose_precision
-from hub import hub_is_reachable
+from hub import offline_unless_reachable
 
 TESTED = ("gpt2", "llama", "qwen2", "qwen3")  # any other architecture is checked as it loads
 
@@ -29,14 +28,15 @@ def load_backbone(settings: Settings) -> Backbone:
 
 
 def load_pretrained(name: str) -> tuple[Any, Any]:
+    import huggingface_hub
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    local = Path(name).is_dir() or not hub_is_reachable()
     try:
-        lm = AutoModelForCausalLM.from_pretrained(name, dtype="auto", local_files_only=local, trust_remote_code=False)
-        return lm, AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
+        with offline_unless_reachable(name, huggingface_hub.constants):
+            lm = AutoModelForCausalLM.from_pretrained(name, dtype="auto", trust_remote_code=False)
+            return lm, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         if "gated" in str(error):
             raise UserError(

@@ -17,7 +17,14 @@ from data import Terms
 from errors import UserError
 from runs import read_metrics, write_lines
 
-ON_THE_BAR = ("loss", "ce", "ce_student", "ce_teacher", "distill", "proto", "ln_k")
+ON_THE_BAR = {
+    "loss": "loss",
+    "ce_student": "stu",
+    "ce_teacher": "tea",
+    "distill": "dist",
+    "proto": "proto",
+    "ln_k": "lnK",
+}
 
 
 class Monitor:
@@ -31,7 +38,7 @@ class Monitor:
             write_lines(self.path, [row for row in read_metrics(out) if row["step"] <= start])
         self.tracker = open_tracker(settings, out) if self.writes and settings.tracker != "none" else None
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every redraw
-        shape = "{n_fmt}/{total_fmt} |{bar:10}| {remaining} left{postfix}"
+        shape = "{n_fmt}/{total_fmt} |{bar:5}| {remaining} left{postfix}"
         self.bar = tqdm(total=total, initial=start, disable=not self.writes, mininterval=interval, bar_format=shape)
 
     def __enter__(self) -> "Monitor":
@@ -72,8 +79,8 @@ class Monitor:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a") as file:
                 file.write(json.dumps({"step": step, **values}) + "\n")
-            shown = [f"{name} {values[name]:.3f}" for name in ON_THE_BAR if name in values]
-            self.bar.set_postfix_str(", ".join([f"{values['examples_per_second']:.1f} ex/s", *shown]), refresh=False)
+            shown = [f"{label} {values[name]:.2f}" for name, label in ON_THE_BAR.items() if name in values]
+            self.bar.set_postfix_str(" ".join([f"{values['examples_per_second']:.4g} ex/s,", *shown]), refresh=False)
             if "valid_accuracy" in values:
                 self.bar.write(f"step {step}: validation accuracy {values['valid_accuracy']:.1%}")
             if self.tracker:

@@ -54,6 +54,10 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def anyone(condition: bool) -> bool:
+    return bool(total(torch.tensor(float(condition))))
+
+
 def wait() -> None:
     total(torch.zeros(1))
 
@@ -95,9 +99,7 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
         received[0] = number
 
     def poll() -> int:
-        votes = torch.tensor([received[0] == signal.SIGINT, received[0] == signal.SIGTERM], dtype=torch.int32)
-        interrupt, terminate = total(votes).tolist()
-        return signal.SIGINT if interrupt else signal.SIGTERM if terminate else 0
+        return next((number for number in (signal.SIGINT, signal.SIGTERM) if anyone(received[0] == number)), 0)
 
     previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -40,7 +40,7 @@ def number_value(match: re.Match[str]) -> Decimal:
 def clean_text(value: Any) -> str:
     if value is None or value != value:  # an empty cell may arrive as NaN
         return ""
-    return unicodedata.normalize("NFC", str(value).replace("\r\n", "\n")).strip()
+    return unicodedata.normalize("NFC", str(value).replace("\r\n", "\n").replace("\xa0", " ")).strip()
 
 
 def clean_answer(text: str) -> str:

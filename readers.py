@@ -118,7 +118,7 @@ def table_rows(text: str, path: Path, chosen: tuple[str, str, str]) -> Rows:
         while header and not header[-1].strip():
             header.pop()
         try:
-            answer = find_columns(tuple(header), chosen)[2]
+            question, _, answer, _ = find_columns(tuple(header), chosen)
         except UserError as error:
             raise UserError(f"{path}, line {line}: {error}") from None
         line = start + reader.line_num + 1
@@ -129,6 +129,8 @@ def table_rows(text: str, path: Path, chosen: tuple[str, str, str]) -> Rows:
                 yield f"line {line}", BadRow(f"more cells than columns: quote any text that holds a {delimiter!r}")
             elif cells[: len(header)] == header:  # files that were joined end to end
                 pass
+            elif fold(row.get(question or "")) in ("total", "sum", "grand total"):
+                yield f"line {line}", BadRow("this looks like a spreadsheet's total, not a problem: delete the row")
             elif is_local_number(value, delimiter):
                 yield f"line {line}", BadRow(f"the answer {value!r} is ambiguous: write it like 1234.5")
             else:

@@ -65,30 +65,27 @@ def read_settings(folder: Path, **changes: Any) -> Settings:
 
 def resolve(given: dict[str, Any]) -> Settings:
     """The settings for the flags `given`. With --resume, those left out keep the run's values."""
-    settings = make_settings(**given)
-    out = Path(settings.out)
-    if not (out / "config.json").exists() and not has_progress(out):
-        return settings
-    if not settings.resume and (has_progress(out) or b'"format"' not in (out / "config.json").read_bytes()):
+    out = Path(given.get("out") or make_settings(**given).out)
+    config = out / "config.json"
+    if given.get("resume") and (config.exists() or has_progress(out)):
+        check_settings(out, given)
+        return read_settings(out, **given)
+    # A run that failed before its first step has nothing to lose, and may be replaced.
+    if has_progress(out) or (config.exists() and b'"data_hash"' not in config.read_bytes()):
         raise UserError(f"{out} already holds a run or a model: continue it with --resume, or choose another --out")
-    if not settings.resume:  # it failed before its first step, so there is nothing to lose
-        return settings
-    settings = read_settings(out, **given)
-    check_settings(settings)
-    return settings
+    return make_settings(**given)
 
 
-def check_settings(settings: Settings, also: tuple[str, ...] = ()) -> None:
-    """Stop if `settings` would change the objective of the run in their folder."""
-    saved = read_settings(Path(settings.out))
+def check_settings(out: Path, given: dict[str, Any], also: tuple[str, ...] = ()) -> None:
+    """Stop if the values `given` would change the objective of the run in `out`."""
+    saved = vars(read_settings(out))
     fixed = [item.name for item in dataclasses.fields(Settings) if not item.metadata.get("free")]
-    differences = [
-        f"{flag(name)} was {getattr(saved, name)}, not {getattr(settings, name)}"
-        for name in (*fixed, *also)
-        if getattr(saved, name) != getattr(settings, name)
-    ]
-    if differences:
-        raise UserError(f"cannot resume {settings.out}: {'; '.join(differences)}. Keep those, or choose another --out")
+    if "model" in given:
+        given = given | {"model": make_settings(model=given["model"]).model}  # by its full name
+    changed = [name for name in (*fixed, *also) if given.get(name, saved[name]) != saved[name]]
+    if changed:
+        differences = "; ".join(f"{flag(name)} was {saved[name]}, not {given[name]}" for name in changed)
+        raise UserError(f"cannot resume {out}: {differences}. Keep those, or choose another --out")
 
 
 def has_progress(folder: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from config import Settings
 from errors import UserError
-from hub import hub_is_reachable
+from hub import offline_unless_reachable
 from problems import Problem
 from readers import numbered, read_file, to_problems
 from toy import toy_split
@@ -67,18 +67,15 @@ def as_rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
 def download(repository: str, config: str | None) -> Any:
     import datasets
 
-    was_offline = datasets.config.HF_HUB_OFFLINE
-    offline = datasets.config.HF_HUB_OFFLINE = Path(repository).is_dir() or not hub_is_reachable()  # the cache may do
-    try:
-        return datasets.load_dataset(repository, config)
-    except OSError as error:
-        cause = "it cannot be reached" if offline else type(error).__name__
-        raise UserError(
-            f"cannot get {repository} from the Hugging Face Hub ({cause}), and it is not cached. "
-            "Use your own copy with --data FILE, or try the offline task with train.py --model tiny"
-        ) from error
-    finally:
-        datasets.config.HF_HUB_OFFLINE = was_offline
+    with offline_unless_reachable(repository, datasets.config) as offline:
+        try:
+            return datasets.load_dataset(repository, config)
+        except OSError as error:
+            cause = "it cannot be reached" if offline else type(error).__name__
+            raise UserError(
+                f"cannot get {repository} from the Hugging Face Hub ({cause}), and it is not cached. "
+                "Use your own copy with --data FILE, or try the offline task with train.py --model tiny"
+            ) from error
 
 
 def complete(settings: Settings) -> Settings:

@@ -9,6 +9,7 @@
 
 import math
 import sys
+import time
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -29,6 +30,8 @@ from errors import one_line_errors
 from hardware import autocast, choose_device, choose_micro_batch
 from methods import METHODS, build_model
 from monitor import Monitor, check_tracker
+
+LONGEST_UNSAVED = 15 * 60  # seconds. On a slow device, --save-every alone could leave hours at risk.
 
 
 def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
@@ -91,6 +94,7 @@ def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
     per_epoch, total = count_steps(len(data.train), settings)
     loss = parallel.distribute(model.train())
     leader = parallel.rank() == 0  # only one process validates and writes
+    saved_at = time.monotonic()
 
     with Monitor(settings, out, start, total) as monitor, parallel.deferred_signals() as received_signal:
         for step, batch in enumerate(batches(data.train, settings, start), start + 1):
@@ -109,11 +113,13 @@ def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
                 monitor.log(step, values)
 
             signal = received_signal()
-            if signal or (step % settings.save_every == 0 and step < total):
+            overdue = parallel.anyone(time.monotonic() - saved_at > LONGEST_UNSAVED)
+            if signal or overdue or (step % settings.save_every == 0 and step < total):
                 monitor.check()  # never save weights that a NaN has reached
                 if leader:
                     checkpoint.save_checkpoint(model, optimizer, step, out)
                 parallel.wait()
+                saved_at = time.monotonic()
             if signal:
                 parallel.say(f"\nSaved step {step}. Continue with: --resume --out {settings.out}")
                 sys.exit(128 + signal)

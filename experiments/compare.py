@@ -5,12 +5,12 @@
 Any other flag goes to every train.py run. Finished runs are skipped and interrupted ones resumed.
 """
 
-import contextlib
 import json
 import multiprocessing
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def plan(settings: Settings) -> Settings:
     if not settings.test:
         raise UserError("there is nothing to compare on: give --test or --valid")
     if runs.has_progress(out):
-        runs.check_settings(settings, also=("data", "test"))
+        runs.check_settings(out, vars(settings), also=("data", "test"))
     return settings
 
 
@@ -62,7 +62,7 @@ def finish(settings: Settings, threads: int) -> dict[str, Any]:
     if not (out / "result.json").exists() or not checkpoint.is_finished(out):
         torch.set_num_threads(threads)
         out.mkdir(parents=True, exist_ok=True)
-        with (out / "log.txt").open("a") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+        with (out / "log.txt").open("a", encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
             train.run(settings)
         tests = sources.load_tests(settings.test, settings)
         scores = {name: json.loads((out / "eval" / f"{name}.json").read_bytes()) for name in tests}

@@ -45,6 +45,7 @@ def read(tmp_path, name, content, **columns):
 FILES = {
     "clean.txt": TEXT,
     "decomposed accents.txt": TEXT.replace("ë", "e\u0308"),
+    "no-break spaces.txt": TEXT.replace(" ", "\xa0"),
     "clean.json": json.dumps(ROWS, indent=2),
     "clean.jsonl": lines(ROWS),
     "lines named.json": lines(ROWS),
@@ -172,6 +173,7 @@ BROKEN = [
     ("a.csv", "question,answer,Answer\na,1,2\n", ", line 1: the columns ['answer', 'Answer']"),
     ("a.csv", 'question,answer\n"two\nlines",1\nOne, two?,3\n', ", line 4: more cells than columns"),
     ("a.csv", 'question,answer\na,1\n"open,2\nb,3\n', ", line 3: a quote is misplaced or never closed"),
+    ("a.csv", "question,answer\na,1\nTotal,1\n", ", line 3: this looks like a spreadsheet's total"),
     ("a.csv", "question;answer\na;2,5\n", ", line 2: the answer '2,5' is ambiguous"),
     ("a.csv", "question;answer\na;1.234\n", ", line 2: the answer '1.234' is ambiguous"),
 ]

@@ -155,6 +155,27 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(data, tmp_pat
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
 
 
+def test_resume_takes_the_flags_left_out_from_the_run(data, tmp_path):
+    out = run_training(tmp_path / "run", data)
+    assert runs.resolve({"out": str(out), "resume": True, "micro_batch_size": 2}).group_size == 2
+    with pytest.raises(UserError, match="--model was tiny, not gpt2; --method was pmps, not cot"):
+        runs.resolve({"out": str(out), "resume": True, "model": "gpt2", "method": "cot"})
+
+
+def test_a_slow_run_is_saved_by_the_clock(data, tmp_path, monkeypatch):
+    saved = []
+    monkeypatch.setattr(train, "LONGEST_UNSAVED", -1)
+    monkeypatch.setattr(checkpoint, "save_checkpoint", lambda model, optimizer, step, out: saved.append(step))
+    run_training(tmp_path / "run", data)
+    assert saved == [1, 2, 3, 4]
+
+
+def test_a_folder_named_like_a_preset_is_used(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    copy = shutil.copytree(folder, tmp_path / "Llama-3.2-1B-Instruct")
+    assert make_settings(model=copy.name).model == str(copy.resolve())
+
+
 def test_a_models_folder_is_not_taken_for_a_run(folder, data):
     with pytest.raises(SystemExit, match="already holds"):
         run_training(folder, data)
@@ -182,7 +203,7 @@ def test_a_models_folder_is_not_taken_for_a_run(folder, data):
     ],
 )
 def test_a_bad_setting_is_one_line(flags, message, data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("loading.hub_is_reachable", lambda: False)
+    monkeypatch.setattr("hub.hub_is_reachable", lambda: False)
     with pytest.raises(SystemExit) as stop:
         run_training(tmp_path / "run", data, *flags.split())
     text = capsys.readouterr().err if stop.value.code == 2 else stop.value.code
@@ -199,7 +220,7 @@ def failing_with(error):
 def test_a_gated_model_says_how_to_get_in_but_a_bad_file_is_found_first(data, tmp_path, monkeypatch):
     gated = OSError("You are trying to access a gated repo.\nMake sure to have access to it")
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", failing_with(gated))
-    monkeypatch.setattr("loading.hub_is_reachable", lambda: True)
+    monkeypatch.setattr("hub.hub_is_reachable", lambda: True)
     with pytest.raises(SystemExit, match=r"Llama-3\.2-1B-Instruct is gated.*hf auth login"):
         run_training(tmp_path / "run", data, model="llama-3.2-1b")
     (tmp_path / "empty.csv").touch()
