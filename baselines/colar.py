@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backbone import Backbone
@@ -118,7 +117,7 @@ class CoLaR(nn.Module):
         generators = [np.random.default_rng([seed, zlib.crc32(q)]) for q, seed in zip(questions, seeds, strict=True)]
 
         def choose(logits: Tensor, rows: Tensor) -> Tensor:
-            return nucleus(logits, backbone.send(torch.tensor([generators[row].random() for row in rows]).float()))
+            return nucleus(logits, [generators[row] for row in rows])
 
         inputs, mask = backbone.embed_padded([p + self.marker for p in self.prompts(questions, s.compression)])
         output = backbone(inputs, mask)
@@ -147,15 +146,17 @@ class CoLaR(nn.Module):
         return as_answers(self.backbone, [s.tokens for s in samples], [len(s.latents) for s in samples])
 
 
-def nucleus(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Top-p sampling of one token per row of `logits` (rows, vocabulary), driven by `uniform` (rows,)."""
+def nucleus(logits: Tensor, generators: list[np.random.Generator]) -> Tensor:
+    """Top-p sampling of one token per row of `logits` (rows, vocabulary), each with its own generator.
+
+    Sorting the vocabulary is slow. So draw from all of it, and again if the token lies outside
+    the nucleus, which happens at most one time in ten.
+    """
     probabilities = logits.softmax(dim=-1)
-    # Sorting a whole vocabulary is slow, and the nucleus is nearly always small.
-    for size in (64, 2048, logits.shape[1]):
-        top, tokens = probabilities.topk(min(size, logits.shape[1]))
-        mass = top.cumsum(dim=-1)
-        if (mass[:, -1] >= TOP_P).all():
-            break
-    inside = F.pad(mass[:, :-1], (1, 0)) < TOP_P
-    threshold = uniform[:, None] * (mass * inside).amax(dim=-1, keepdim=True)
-    return tokens.gather(1, (mass < threshold).sum(dim=-1, keepdim=True))[:, 0]
+    mass = probabilities.cumsum(dim=-1)
+    uniform = torch.tensor([[generator.random()] for generator in generators], device=logits.device)
+    tokens = torch.searchsorted(mass, (1 - uniform) * mass[:, -1:])  # (rows, 1)
+    likelier = probabilities.where(probabilities > probabilities.gather(1, tokens), 0).sum(dim=-1)
+    if outside := (likelier >= TOP_P).nonzero()[:, 0].tolist():
+        tokens[outside, 0] = nucleus(logits[outside], [generators[row] for row in outside])
+    return tokens[:, 0]

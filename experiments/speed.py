@@ -9,6 +9,7 @@ and projects the hours of the paper's run. Each measurement has a process of its
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import json
 import multiprocessing
@@ -149,13 +150,14 @@ def time_answers(settings: Settings, problems: list[Problem]) -> dict[str, float
             return generate(questions)
 
     model.generate = scripted
-    evaluate.predict(model, problems[:2])
+    evaluate.predict(model, problems[: evaluate.BATCH_SIZE])  # warm up
     alone = [seconds(lambda p=p: evaluate.predict(model, [p])) for p in problems[:12]]  # type: ignore[misc]
     rate = len(problems) / seconds(lambda: evaluate.predict(model, problems))
     return {"answers_per_second": rate, "latency_seconds": statistics.mean(alone)}
 
 
 def time_to_first_step(arguments: list[str], launched: float) -> dict[str, float]:
+    sys.stdout = sys.stderr = io.StringIO()  # this process's only output is its result
     result: dict[str, float] = {}
 
     def stop(*_: Any) -> None:

@@ -188,9 +188,9 @@ def test_colar_merges_runs_of_embeddings_and_predicts_the_next(rate, monkeypatch
 
 
 def test_nucleus_sampling_keeps_the_likeliest_nine_tenths():
-    logits = torch.tensor([0.04, 0.5, 0.3, 0.15, 0.01]).log().expand(950, -1)
-    assert colar.nucleus(logits, (torch.arange(950) + 0.5) / 950).bincount().tolist() == [0, 500, 300, 150]
-    assert len(colar.nucleus(torch.zeros(200, 5000), torch.linspace(0, 0.999, 200)).unique()) == 200
+    logits = torch.tensor([0.04, 0.5, 0.3, 0.15, 0.01]).log().expand(9500, -1)
+    counts = colar.nucleus(logits, [np.random.default_rng(0)] * 9500).bincount(minlength=5).tolist()
+    assert counts == pytest.approx([0, 5000, 3000, 1500, 0], rel=0.06)
 
 
 def test_grpo_scores_the_actions_that_were_drawn_and_moves_towards_reward(monkeypatch):
