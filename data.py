@@ -1,5 +1,6 @@
 """From problems to tokens to batches."""
 
+import copy
 import itertools
 import math
 from array import array
@@ -57,7 +58,7 @@ class Text:
     """The tokenizer, set up so that a special token's name in the data stays plain text."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.backend = tokenizer.backend_tokenizer
+        self.backend = copy.deepcopy(tokenizer.backend_tokenizer)  # transformers resets the options of its own
         self.backend.encode_special_tokens = True
         self.backend.no_truncation()
         self.backend.no_padding()

@@ -58,7 +58,11 @@ def test_every_real_file_loads_whole_trains_and_scores_its_own_answers(name, rea
 
 def test_gsm8k_reads_as_gsm8k_aug_does_and_gives_the_papers_lengths(real):
     original, converted = (read_file(real / name, Settings()) for name in ("gsm8k/test.jsonl", "gsm8k_aug/test.txt"))
-    assert [(p.steps, p.answer) for p in original] == [(p.steps, p.answer) for p in converted]
+    for ours, theirs in zip(original, converted, strict=True):
+        assert ours.answer == theirs.answer
+        assert (
+            ours.steps == theirs.steps or not theirs.steps
+        )  # with no equation we keep the lines, and it keeps nothing
     examples = tokenize(converted, Text(AutoTokenizer.from_pretrained("gpt2")))
     assert statistics.mean(6 + len(e.answer) for e in examples) == pytest.approx(12.24, abs=0.2)
     assert statistics.mean(len(e.chain + e.answer) for e in examples) == pytest.approx(30.76, abs=0.1)
