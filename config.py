@@ -79,8 +79,8 @@ class Settings:
     rl_rounds: int = setting(0, "colar: rounds of reinforcement learning after the supervised stage")
 
     # Decoding.
-    max_answer_tokens: int = setting(32, "most tokens after 'The answer is:'", positive=True, free=True)
-    max_chain_tokens: int = setting(512, "most tokens of written reasoning", positive=True, free=True)
+    max_answer_tokens: int = setting(64, "most tokens after 'The answer is:'", positive=True, free=True)
+    max_chain_tokens: int = setting(1024, "most tokens of written reasoning", positive=True, free=True)
 
     # Speed, memory and records. None of these changes the objective.
     micro_batch_size: int = setting(0, "examples per pass, in whole groups; 0 fits it to the device", free=True)
