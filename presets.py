@@ -10,14 +10,23 @@ class Preset(NamedTuple):
     stated: dict[str, Any]  # what the paper gives, where it differs from GPT-2's
     assumed: dict[str, Any]  # what the paper does not give; a run prints these
     examples_per_gigabyte: float = 0  # micro-batch per GB of GPU memory; 0 keeps it at one group
-    examples_anywhere: int = 0
+    examples_anywhere: int = 0  # micro-batch that fits any device
+    recompute: bool = False  # its activations would not fit otherwise
 
 
 _LLAMA = {"latents": 8, "proto_weight": 0.3, "alpha_max": 6.0, "distill_weight": 20.0, "batch_size": 512, "lr": 8e-4}
 _QWEN = {"latents": 6, "proto_weight": 0.5, "alpha_max": 2.0, "distill_weight": 1.0, "batch_size": 256, "lr": 8e-4}
 _TINY: dict[str, Any] = {
-    **{"data": ("toy",), "latents": 4, "lora_rank": 0, "precision": "float32", "device": "cpu"},
-    **{"batch_size": 64, "lr": 3e-3, "max_steps": 3000, "log_every": 50, "valid_every": 250},
+    "data": ("toy",),
+    "latents": 4,
+    "lora_rank": 0,
+    "batch_size": 64,
+    "lr": 3e-3,
+    "max_steps": 3000,
+    "log_every": 50,
+    "valid_every": 250,
+    "device": "cpu",
+    "precision": "float32",
 }
 _TINY_METHODS: dict[str, dict[str, Any]] = {  # scaled to a chain of three tokens and a width of 64
     "icot": {"epochs": 4, "removal_rate": 1.0},
@@ -30,11 +39,10 @@ PRESETS = {
     "qwen2.5-0.5b": Preset("Qwen/Qwen2.5-0.5B-Instruct", _QWEN, {"epochs": 10}),
     "llama-3.2-1b": Preset("meta-llama/Llama-3.2-1B-Instruct", _LLAMA, {"epochs": 10}),  # CODI's 10 epochs
     # The paper gives no settings for these two, so each takes those of its smaller sibling.
-    "llama-3.2-3b": Preset("meta-llama/Llama-3.2-3B-Instruct", {}, {**_LLAMA, "epochs": 10}),
-    "qwen3-4b": Preset("Qwen/Qwen3-4B-Instruct-2507", {}, {**_QWEN, "epochs": 10}),
+    "llama-3.2-3b": Preset("meta-llama/Llama-3.2-3B-Instruct", {}, {**_LLAMA, "epochs": 10}, recompute=True),
+    "qwen3-4b": Preset("Qwen/Qwen3-4B-Instruct-2507", {}, {**_QWEN, "epochs": 10}, recompute=True),
     "tiny": Preset("tiny", _TINY, {}, examples_anywhere=64),
 }
-RECOMPUTE = ("llama-3.2-3b", "qwen3-4b")  # their activations would not fit otherwise
 
 # What each comparison method changes: the PMPS paper's Appendix B first, then the method's own recipe.
 _PLAIN = {"proto_weight": 0.0, "latents": 0}
@@ -70,9 +78,8 @@ def nearest_preset(model: str) -> Preset:
 
 def preset_values(model: str, method: str) -> dict[str, Any]:
     preset = nearest_preset(model)
-    values = preset.stated | preset.assumed | METHOD_DEFAULTS[method] | {"model": preset.model}
-    if preset in [PRESETS[name] for name in RECOMPUTE]:
-        values["recompute"] = True
+    values = preset.stated | preset.assumed | METHOD_DEFAULTS[method]
+    values |= {"model": preset.model, "recompute": preset.recompute}
     if method in ("cot", "no-cot") and "lr" in preset.stated | preset.assumed:
         values |= {"batch_size": 512, "epochs": 20}  # Appendix B, for every model but GPT-2
     if model == "tiny":  # one batch, learning rate and budget for all: the methods' own assume a pretrained model

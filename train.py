@@ -105,10 +105,10 @@ def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
             monitor.record(step, terms, len(batch.whole))
 
             # Validation is for watching only. The final weights are the ones reported, as in CODI.
-            validate = data.valid and (step % per_epoch == 0 or step % (settings.valid_every or total) == 0)
+            validate = data.valid and any(step % n == 0 for n in (per_epoch, settings.valid_every or total, total))
             if validate or step % settings.log_every == 0 or step in (1, total):
                 values = monitor.measure() | {"lr": lr, "epoch": step / per_epoch}
-                if data.valid and (validate or step == total) and leader:
+                if validate and leader:
                     values["valid_accuracy"] = evaluate.summarize(evaluate.predict(model, data.valid))["accuracy"]
                 monitor.log(step, values)
 
