@@ -14,6 +14,11 @@ from data import Ids, Text, pad
 from hardware import send
 
 
+def widen(tensor: Tensor) -> Tensor:
+    """To float32, unless it is already wider."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 class Output(NamedTuple):
     states: Tensor  # last-layer states of the tokens just read, (B, L, D); zeros at padding
     cache: Cache
@@ -51,8 +56,7 @@ class Backbone(nn.Module):
 
     def embed(self, ids: Tensor) -> Tensor:
         """(...) to (..., D). The residual stream is float32 even when the matrices are bfloat16."""
-        vectors = self.lm.get_input_embeddings()(self.send(ids))
-        return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+        return widen(self.lm.get_input_embeddings()(self.send(ids)))
 
     def forward(
         self,
@@ -69,7 +73,7 @@ class Backbone(nn.Module):
         every level's state at one column per row. `sees` (B, L, all columns) narrows causal
         attention and `positions` (B, L) overrides the count of real tokens. All are on the host.
         """
-        inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        inputs = widen(inputs)
         rows, length = inputs.shape[:2]
         mask = torch.ones(rows, length, dtype=torch.bool) if mask is None else mask
         layout, whole = plan(mask, cache, sees, inputs)
@@ -130,8 +134,7 @@ class Backbone(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """(..., D) to (..., vocabulary), up to a constant per row and some impossible tokens at the end."""
-        logits = (self.head or self.lm.get_output_embeddings())(states)
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return widen((self.head or self.lm.get_output_embeddings())(states))
 
     def pick(self, values: Tensor, mask: Tensor) -> Tensor:
         """values[mask] for a mask (B, L) on the host, without waiting for the device."""

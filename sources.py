@@ -51,16 +51,10 @@ def load(source: str, split: str, settings: Settings, skipped: Counter[str] | No
         if split == "train" and split not in splits:
             raise UserError(f"{source} is a test set only: use it with --test, or train on another --data")
         rows = download(HUB[source].repository, HUB[source].config)[splits.get(split, splits["test"])]
-        return to_problems(
-            numbered(row for part in rows.iter(4096) for row in as_rows(part)), source, ("",) * 3, skipped
-        )
+        return to_problems(numbered(rows.to_list()), source, ("",) * 3, skipped)
     if not Path(source).is_file():
         raise UserError(f"{source} is neither a file nor one of the names {', '.join([*HUB, *TOY])}")
     return read_file(Path(source), settings, skipped if settings.skip_bad_rows else None)
-
-
-def as_rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 @functools.cache
