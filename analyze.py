@@ -5,6 +5,7 @@
 docs/analysis.md says how to read each figure.
 """
 
+import random
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--data", metavar="NAME_OR_FILE", help="the questions (default: the first run's first test set)"
     )
-    parser.add_argument("--limit", type=positive, metavar="N", help="only the first N questions")
+    parser.add_argument(
+        "--limit", type=positive, metavar="N", help="a random sample of N questions; the paper takes 100"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of that sample (default: 0)")
     parser.add_argument("--out", type=Path, help="where to write (default: RUN/analysis, or ./analysis for several)")
     add_flags(parser, FLAGS, Settings(precision="float32"))
     args = parser.parse_args(arguments)
@@ -59,7 +63,8 @@ def main(arguments: list[str] | None = None) -> None:
         first = [runs.read_settings(folder, **changes) for folder in args.runs][0]  # all are checked first
         if not (args.data or first.test):
             raise UserError(f"{args.runs[0]} names no test set: give --data")
-        problems = sources.load(args.data or first.test[0], "test", first)[: args.limit]
+        problems = sources.load(args.data or first.test[0], "test", first)
+        problems = random.Random(args.seed).sample(problems, min(args.limit or len(problems), len(problems)))
         out = args.out or (args.runs[0] / "analysis" if len(args.runs) == 1 else Path("analysis"))
 
         distinct = len({folder.resolve().name for folder in args.runs}) == len(args.runs)

@@ -38,6 +38,7 @@ class Settings:
 
     # The method.
     latents: int = setting(6, "N_l, the number of latents; their maximum for methods that vary it")
+    projection: bool = setting(True, "make each latent from the state before it with an MLP, not by copying it")
     prototypes_per_latent: int = setting(4, "K / N_l", positive=True)
     prototype_dim: int = setting(128, "d in Eq. 2", positive=True)
     epsilon: float = setting(0.05, "epsilon in Eq. 3", positive=True)
@@ -45,6 +46,7 @@ class Settings:
     match_temperature: float = setting(0.3, "tau_m in Eq. 4", positive=True)
     temperature: float = setting(0.1, "tau in Eq. 6 and 7", positive=True)
     alpha_max: float = setting(2.0, "alpha_max in Eq. 9")
+    teacher_weight: float = setting(1.0, "the weight of the teacher's cross-entropy in Eq. 1")
     distill_weight: float = setting(1.0, "the weight of L_dist in Eq. 1")
     proto_weight: float = setting(0.5, "lambda in Eq. 10")
     group_size: int = setting(32, "examples that share Sinkhorn, BatchNorm and L_dist's scale", positive=True)
@@ -54,7 +56,7 @@ class Settings:
     l2c: bool = setting(True, "use L_l2c, Eq. 7")
     psa: bool = setting(True, "use the positional prior, Eq. 8")
     prototypes: bool = setting(True, "match through prototypes rather than by cosine")
-    after_projection: bool = setting(False, "supervise z_1 .. z_Nl rather than h_0 .. h_(Nl-1)")
+    after_projection: bool = setting(False, "supervise z_1 .. z_Nl rather than h_1 .. h_Nl")
     detach_teacher: bool = setting(False, "stop the process loss's gradient at the teacher's states")
 
     # The optimiser.

@@ -1,6 +1,7 @@
 """The device, its precision, and how much fits on it."""
 
 import os
+import platform
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ def choose_device(settings: Settings) -> torch.device:
     if not available[name]:
         raise UserError(f"--device {name} is not available here: leave the flag out")
     return torch.device(name, int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
 
 def choose_precision(settings: Settings) -> torch.dtype:

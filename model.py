@@ -40,7 +40,7 @@ class Thoughts(NamedTuple):
     """What the student has once it has thought about a question."""
 
     question: Output  # the pass over the question alone, which the teacher continues too
-    states: Tensor  # h_0 .. h_(Nl-1), (B, Nl, D)
+    states: Tensor  # h_1 .., the states at the latents that are in the cache, (B, Nl - n, D)
     latents: Tensor  # z_1 .. z_Nl, (B, Nl, D)
     unread: Tensor  # the latents that are not in the cache yet, (B, n, D)
     cache: Cache
@@ -58,9 +58,9 @@ class PMPS(nn.Module):
         self.eot = backbone.new_embedding()  # (D,)
 
         # Turns a last-layer state into something that the first layer can read.
-        self.projection: nn.Module = nn.Sequential(
-            nn.Linear(size, size), nn.GELU(), nn.Linear(size, size), nn.LayerNorm(size)
-        )
+        self.projection: nn.Module = nn.Identity()
+        if settings.projection:
+            self.projection = nn.Sequential(nn.Linear(size, size), nn.GELU(), nn.Linear(size, size), nn.LayerNorm(size))
         if settings.proto_weight > 0:  # with λ = 0 this class is CODI
             self.head = PrototypeHead(size, settings.latents * settings.prototypes_per_latent, settings.prototype_dim)
 
@@ -74,11 +74,16 @@ class PMPS(nn.Module):
             states.append(step.states)  # h_i
             latents.append(self.projection(step.states))  # z_(i+1)
         # No latent is made from z_Nl, so it can wait and share a pass with the answer.
-        return Thoughts(question, torch.cat(states, dim=1), torch.cat(latents, dim=1), latents[-1], step.cache)
+        read = torch.cat(states, dim=1)[:, 1:]
+        return Thoughts(question, read, torch.cat(latents, dim=1), latents[-1], step.cache)
 
     def closing(self, thoughts: Thoughts) -> Tensor:
         """What the student reads just before its answer: z_Nl and <eot>, (B, 2, D)."""
         return torch.cat([thoughts.unread, self.eot.expand(len(thoughts.unread), 1, -1)], dim=1)
+
+    def latent_states(self, thoughts: Thoughts, closed: Output) -> Tensor:
+        """h_1 .. h_Nl, (B, Nl, D). `closed` is a pass that began with `closing`."""
+        return torch.cat([thoughts.states, closed.states[:, : thoughts.unread.shape[1]]], dim=1)
 
     def student(self, batch: Batch, thoughts: Thoughts) -> tuple[Tensor, Output]:
         """The student's cross-entropy on the answer, and the pass that gave it."""
@@ -128,21 +133,23 @@ class PMPS(nn.Module):
         )
         return c2l, l2c, prototype_health(latent_scores, cot_scores, latent_codes, cot_mask)
 
-    def process_states(self, batch: Batch, thoughts: Thoughts, teacher: Output) -> tuple[Tensor, Tensor, Tensor]:
+    def process_states(self, batch: Batch, thoughts: Thoughts, student: Output, teacher: Output) -> tuple[Tensor, ...]:
         """H_l (B, Nl, D), H_c (B, Nc, D) and the mask of H_c (B, Nc)."""
-        # Our biggest guess: the paper wants both sides to come from one distribution, so H_l
-        # is taken before the projection, where it is a last-layer state just as H_c is.
-        latent_states = thoughts.latents if self.settings.after_projection else thoughts.states
+        # Ours: H_l is h_1 .. h_Nl, the last layer at the latents, just as H_c is the last layer at
+        # the CoT tokens. No other reading gives the cosines that Section 4.4 reports for CODI.
+        latent_states = thoughts.latents if self.settings.after_projection else self.latent_states(thoughts, student)
         cot_mask = self.backbone.send(pad([example.cot for example in batch.examples]).mask)
         cot_states = teacher.states[:, : cot_mask.shape[1]]
         # Ours: H_c keeps its gradient, or L_l2c would never reach the language model.
         return latent_states, cot_states.detach() if self.settings.detach_teacher else cot_states, cot_mask
 
-    def process_terms(self, batch: Batch, thoughts: Thoughts, teacher: Output, progress: float) -> Terms:
+    def process_terms(
+        self, batch: Batch, thoughts: Thoughts, student: Output, teacher: Output, progress: float
+    ) -> Terms:
         """L_proto and its parts, a group at a time."""
         s = self.settings
         alpha = annealed_alpha(progress, 1, s.alpha_max) if s.psa else 0.0  # Eq. 9
-        latent_states, cot_states, cot_mask = self.process_states(batch, thoughts, teacher)
+        latent_states, cot_states, cot_mask = self.process_states(batch, thoughts, student, teacher)
         with_chain = batch.count(lambda example: len(example.cot) > 0)
 
         # Sinkhorn and BatchNorm pool several examples, so who is pooled is part of the loss.
@@ -164,9 +171,9 @@ class PMPS(nn.Module):
         distill = self.distillation(batch, student, teacher)
         terms: Terms = {"ce_student": ce_student, "ce_teacher": ce_teacher, "distill": distill}
 
-        loss = ce_student + ce_teacher + self.settings.distill_weight * distill  # Eq. 1
+        loss = ce_student + self.settings.teacher_weight * ce_teacher + self.settings.distill_weight * distill  # Eq. 1
         if self.settings.proto_weight > 0:
-            terms |= self.process_terms(batch, thoughts, teacher, progress)
+            terms |= self.process_terms(batch, thoughts, student, teacher, progress)
             loss = loss + self.settings.proto_weight * terms["proto"]  # Eq. 10
         return {"loss": loss, **terms}, student
 

@@ -82,13 +82,26 @@ class Monitor:
             shown = [f"{label} {values[name]:.2f}" for name, label in ON_THE_BAR.items() if name in values]
             self.bar.set_postfix_str(" ".join([f"{values['examples_per_second']:.4g} ex/s,", *shown]), refresh=False)
             if "valid_accuracy" in values:
-                self.bar.write(f"step {step}: validation accuracy {values['valid_accuracy']:.1%}")
+                self.bar.write(f"step {step}: {describe_validation(values)}")
             if self.tracker:
                 self.tracker.log(values, step=step)
         self.restart_clock()
 
     def restart_clock(self) -> None:
         self.examples, self.wall, self.cpu = 0, time.perf_counter(), time.process_time()
+
+
+def describe_validation(values: dict[str, float]) -> str:
+    phrases = {
+        "valid_accuracy": "validation accuracy {:.1%}",
+        "valid_swapped_accuracy": " (latents swapped {:.1%})",
+        "valid_teacher_accuracy": ", teacher {:.1%}",
+        "valid_cosine": "; latents' cosine {:.2f}",
+        "valid_rank": ", rank {:.1f}",
+        "valid_proto": "; L_proto {:.2f}",
+        "valid_swapped_proto": " (swapped {:.2f})",
+    }
+    return "".join(phrase.format(values[name]) for name, phrase in phrases.items() if name in values)
 
 
 def check_tracker(settings: Settings) -> None:

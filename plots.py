@@ -12,7 +12,9 @@ from scoring import interval
 
 Results = dict[str, dict[str, Any]]  # by run
 CURVES = ["loss", "ce", "ce_student", "ce_teacher", "distill", "proto", "prototype_usage", "code_entropy"]
-CURVES += ["ce_steps", "latent", "kl", "reward", "valid_accuracy", "alpha", "lr", "grad_norm"]
+CURVES += ["ce_steps", "latent", "kl", "reward", "alpha", "lr", "grad_norm", "valid_accuracy"]
+CURVES += ["valid_swapped_accuracy", "valid_teacher_accuracy", "valid_cosine", "valid_rank", "valid_proto"]
+CURVES += ["valid_swapped_proto"]
 
 
 def grid(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
@@ -26,7 +28,7 @@ def printable(token: str) -> str:
 
 def similarity(results: Results) -> Figure:
     figure, axes = grid(2, len(results), 3.9, 4.1)
-    for row, (side, symbol, first) in zip(axes, [("before", "h", 0), ("after", "z", 1)], strict=True):
+    for row, (side, symbol, first) in zip(axes, [("before", "h", 1), ("after", "z", 1)], strict=True):
         for axis, (name, result) in zip(row, results.items(), strict=True):
             numbers = result[f"{side}_projection"]
             cosine = np.array(numbers["cosine"])
@@ -63,7 +65,7 @@ def top_tokens(results: Results) -> Figure:
         lines = [f"{name}: {case['question']}", f"steps: {' '.join(case['steps'])}   answer: {case['answer']}"]
         axis.set_title("\n".join(textwrap.fill(line, 120, max_lines=3) for line in lines), size=8, loc="left")
         cells = [list(map(printable, rank)) for rank in zip(*case["tokens"], strict=True)]
-        labels = [f"h{i}" for i in range(len(case["tokens"]))]
+        labels = [f"h{i + 1}" for i in range(len(case["tokens"]))]
         axis.table(cells, colLabels=labels, cellLoc="center", bbox=[0, 0, 1, 1]).set_fontsize(8)
         axis.axis("off")
     figure.suptitle("The five likeliest tokens of each latent state, before the projection (· is a space)", size=10)

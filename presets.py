@@ -46,21 +46,21 @@ PRESETS = {
 
 # What each comparison method changes: the PMPS paper's Appendix B first, then the method's own recipe.
 _PLAIN = {"proto_weight": 0.0, "latents": 0}
-_CONSTANT = {"schedule": "constant", "warmup": 0.0, "weight_decay": 0.01}
 METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "pmps": {},
-    "codi": {"proto_weight": 0.0},  # PMPS's batch, not CODI's 128, so that λ is the only difference
+    "codi": {"proto_weight": 0.0, "latents": 6},  # PMPS's batch, not CODI's 128, so that on GPT-2 only λ differs
     "cot": {**_PLAIN, "lr": 8e-4},
     "no-cot": {**_PLAIN, "lr": 8e-4},
-    "sim-cot": {"proto_weight": 0.0, "batch_size": 128},
-    "coconut": {**_PLAIN, **_CONSTANT, "latents": 6, "lora_rank": 0, "batch_size": 128, "lr": 1e-4, "epochs": 20}
-    | {"clip": 0.0},
-    "icot": {**_PLAIN, **_CONSTANT, "lora_rank": 0, "batch_size": 32, "lr": 5e-5, "epochs": 80, "clip": 1.0},
-    "colar": {**_PLAIN, **_CONSTANT, "latents": 64, "batch_size": 256, "lr": 1e-4, "epochs": 50}
-    | {"lora_all_linear": False},
+    "sim-cot": {"proto_weight": 0.0, "latents": 6, "batch_size": 128},
+    "coconut": {**_PLAIN, "latents": 6, "lora_rank": 0, "batch_size": 128, "lr": 1e-4, "epochs": 20}
+    | {"schedule": "constant", "clip": 0.0, "projection": False},
+    "icot": {**_PLAIN, "lora_rank": 0, "batch_size": 32, "lr": 5e-5, "epochs": 80, "clip": 1.0}
+    | {"schedule": "constant", "warmup": 0.0, "weight_decay": 0.01},
+    "colar": {**_PLAIN, "latents": 64, "batch_size": 256, "lr": 1e-4, "epochs": 50}
+    | {"schedule": "constant", "lora_all_linear": False},
     "latent-sft": {**_PLAIN, "latents": 128, "lora_rank": 64, "lora_alpha": 128, "batch_size": 512, "lr": 3e-4}
-    | {"epochs": 80, "warmup": 0.05, "weight_decay": 0.01},  # 10 epochs for each of three first stages, then 50
-    "pccot": {"proto_weight": 0.0, "latents": 24, "batch_size": 128, "weight_decay": 0.01},
+    | {"epochs": 80},  # 10 epochs for each of three first stages, then 50
+    "pccot": {"proto_weight": 0.0, "latents": 24, "batch_size": 128, "weight_decay": 0.01, "projection": False},
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from data import Batch, Example
 from decoding import answer_after
 from hardware import autocast
-from model import PMPS, Thoughts
+from model import PMPS
 from problems import Problem
 from prototypes import matching
 from scoring import is_correct
@@ -22,50 +22,54 @@ def has_thoughts(model: Any) -> bool:
 
 
 @torch.no_grad()
-def think(model: PMPS, questions: list[str]) -> Thoughts:
+def think(model: PMPS, questions: list[str]) -> tuple[Tensor, Tensor]:
+    """h_1 .. h_Nl and z_1 .. z_Nl, each (questions, Nl, D)."""
     with autocast(model.settings):
-        return model.think(model.backbone.text.questions(questions))
+        thoughts = model.think(model.backbone.text.questions(questions))
+        closed = model.backbone(thoughts.unread, cache=thoughts.cache)
+    return model.latent_states(thoughts, closed), thoughts.latents
 
 
 @torch.no_grad()
 def top_tokens(model: PMPS, questions: list[str], k: int = 5) -> list[list[list[str]]]:
     """Appendix C: for each question and latent, the likeliest tokens of its state before the projection."""
     with autocast(model.settings):
-        ids = model.backbone.logits(think(model, questions).states).topk(k).indices  # (B, Nl, k)
+        ids = model.backbone.logits(think(model, questions)[0]).topk(k).indices  # (B, Nl, k)
     decode = model.backbone.text.backend.decode
     return [[[decode([token], skip_special_tokens=False) for token in top] for top in row] for row in ids.tolist()]
 
 
 def collect(model: PMPS, problems: list[Problem], batch_size: int = 64) -> tuple[Tensor, Tensor]:
-    """Every question's h_0 .. h_(Nl-1) and z_1 .. z_Nl, each (questions, Nl, D)."""
+    """Every question's h_1 .. h_Nl and z_1 .. z_Nl, each (questions, Nl, D)."""
     questions = [problem.question for problem in problems]
-    pieces = [think(model, questions[i : i + batch_size])[1:3] for i in range(0, len(questions), batch_size)]
+    pieces = [think(model, questions[i : i + batch_size]) for i in range(0, len(questions), batch_size)]
     return torch.cat([states for states, _ in pieces]), torch.cat([latents for _, latents in pieces])
 
 
 def similarity(latents: Tensor) -> dict[str, Any]:
     """Section 4.4, for latents (questions, Nl, D). Each summary averages over pairs of different latents."""
     unit = F.normalize(latents.cpu().double(), dim=-1)
-    cosine = (unit @ unit.mT).mean(dim=0)  # (Nl, Nl)
-    index = torch.arange(len(cosine))
+    cosines = unit @ unit.mT  # (questions, Nl, Nl)
+    index = torch.arange(latents.shape[1])
     odd, head, tail = index % 2 == 0, index < len(index) // 2, index >= (len(index) + 1) // 2  # the paper counts from 1
+    blocks = {"mean": (index >= 0, index >= 0), "odd": (odd, odd), "even": (~odd, ~odd), "odd_even": (odd, ~odd)}
+    blocks |= {"head": (head, head), "tail": (tail, tail)}
 
-    def between(rows: Tensor, columns: Tensor) -> float | None:
+    result: dict[str, Any] = {"cosine": cosines.mean(dim=0).tolist()}
+    each = {}  # every question's own summaries, (questions,)
+    for name, (rows, columns) in blocks.items():
         pairs = rows[:, None] & columns & (index[:, None] != index)
-        return cosine[pairs].mean().item() if pairs.any() else None
+        each[name] = cosines[:, pairs].mean(dim=1)
+        result[name] = each[name].mean().item() if pairs.any() else None
+
+    # The share of questions that show each collapse. Both need two latents on either side.
+    alternates = torch.minimum(each["odd"], each["even"]) > each["odd_even"]
+    for name, shows in ("odd_even_share", alternates), ("tail_share", each["tail"] > each["head"]):
+        result[name] = shows.double().mean().item() if len(index) >= 4 else None
 
     # Effective rank: exp(entropy of the singular values). 1 if a question's latents are parallel, Nl if orthogonal.
     spectrum = F.normalize(torch.linalg.svdvals(unit), p=1, dim=-1)  # (questions, Nl)
-    return {
-        "cosine": cosine.tolist(),
-        "mean": between(index >= 0, index >= 0),
-        "odd": between(odd, odd),
-        "even": between(~odd, ~odd),
-        "odd_even": between(odd, ~odd),
-        "head": between(head, head),
-        "tail": between(tail, tail),
-        "effective_rank": torch.special.entr(spectrum).sum(dim=-1).exp().mean().item(),
-    }
+    return result | {"effective_rank": torch.special.entr(spectrum).sum(dim=-1).exp().mean().item()}
 
 
 @torch.no_grad()
@@ -92,16 +96,23 @@ def interventions(model: PMPS, problems: list[Problem], latents: Tensor) -> dict
 
 
 @torch.no_grad()
+def process_states(model: PMPS, group: list[Example]) -> tuple[Tensor, ...]:
+    """H_l, H_c and its mask, as the process loss gets them."""
+    batch = Batch(group, group, len(group))
+    with autocast(model.settings):
+        thoughts = model.think([example.question for example in group])
+        student, teacher = model.student(batch, thoughts)[1], model.teacher(batch, thoughts)[1]
+        return model.process_states(batch, thoughts, student, teacher)
+
+
+@torch.no_grad()
 def prototype_view(model: PMPS, examples: list[Example]) -> dict[str, Any]:
     """The matching, the use of each prototype and its nearest CoT tokens, in groups as in training, at α = 0."""
     s, decode = model.settings, model.backbone.text.decode
     matchings, latent_scores, cot_scores, tokens = [], [], [], []
     for start in range(0, len(examples), s.group_size):
         group = examples[start : start + s.group_size]
-        batch = Batch(group, group, s.group_size)
-        with autocast(s):
-            thoughts = model.think([example.question for example in group])
-            latent_states, cot_states, mask = model.process_states(batch, thoughts, model.teacher(batch, thoughts)[1])
+        latent_states, cot_states, mask = process_states(model, group)
         latent, cot = model.head(latent_states, cot_states, mask)
         codes = (sinkhorn(x, m, s.epsilon, s.sinkhorn_iterations) for x, m in ((latent, None), (cot, mask)))
         weights = matching(next(codes), next(codes), mask, None, s.match_temperature)[0]  # (B, Nc, Nl)

@@ -37,23 +37,25 @@ class PrototypeHead(nn.Module):
 
     def project(self, latent_states: Tensor, cot_states: Tensor, cot_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 2: states (B, Nl, D) and (B, Nc, D) become unit vectors (B, Nl, d) and (B, Nc, d)."""
-        # Both sides go through g together, so that one BatchNorm puts them in one space.
-        num_latents = latent_states.shape[1]
-        real = F.pad(cot_mask, (num_latents, 0), value=True)[..., None]  # (B, Nl + Nc, 1)
-        states = torch.cat([latent_states, cot_states], dim=1).where(real, 0)  # (B, Nl + Nc, D)
+        # The two sides share g's weights. Ours: each is normalised by its own statistics. Pooled,
+        # BatchNorm spends its variance on the gap between the sides, and the latents stay alike.
+        every_latent = torch.ones_like(latent_states[..., 0], dtype=torch.bool)  # (B, Nl)
+        return self._unit_vectors(latent_states, every_latent), self._unit_vectors(cot_states, cot_mask)
 
+    def _unit_vectors(self, states: Tensor, mask: Tensor) -> Tensor:
+        """g(h) / ‖g(h)‖ for one side: states (B, N, D) and their mask (B, N) give (B, N, d)."""
+        real = mask.bool()[..., None]  # (B, N, 1)
         with _full_precision(states):
-            hidden = self.expand(states.to(self.gain.dtype))  # (B, Nl + Nc, 512)
+            hidden = self.expand(states.where(real, 0).to(self.gain.dtype))  # (B, N, 512)
 
             # BatchNorm, written out because nn.BatchNorm1d would count the padding. It keeps
             # no running statistics: g never runs at inference.
-            weight = real.to(hidden.dtype).flatten() / real.sum()  # (B * (Nl + Nc),)
-            hidden = hidden - weight @ hidden.flatten(0, 1)  # (B, Nl + Nc, 512)
+            weight = real.to(hidden.dtype).flatten() / real.sum().clamp(min=1)  # (B * N,)
+            hidden = hidden - weight @ hidden.flatten(0, 1)  # (B, N, 512)
             variance = weight @ hidden.flatten(0, 1).square()  # (512,)
-            hidden = hidden * (self.gain / (variance + 1e-5).sqrt()) + self.shift  # (B, Nl + Nc, 512)
+            hidden = hidden * (self.gain / (variance + 1e-5).sqrt()) + self.shift  # (B, N, 512)
 
-            vectors = F.normalize(self.reduce(F.gelu(hidden)), dim=-1)  # (B, Nl + Nc, d)
-        return vectors[:, :num_latents], vectors[:, num_latents:]
+            return F.normalize(self.reduce(F.gelu(hidden)), dim=-1)  # (B, N, d)
 
     def forward(self, latent_states: Tensor, cot_states: Tensor, cot_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The scores S_l (B, Nl, K) and S_c (B, Nc, K): each vector's cosine with each prototype."""

@@ -9,7 +9,7 @@ import checkpoint
 import parallel
 from config import Settings, flag
 from data import Data, count_steps
-from hardware import choose_device, choose_micro_batch, choose_precision
+from hardware import choose_device, choose_micro_batch, choose_precision, device_name
 from presets import nearest_preset
 from problems import Problem
 from sources import count_shared
@@ -41,4 +41,5 @@ def describe_run(
     for name, count in shared.items():
         say(f"Warning: {count:,} questions of {name} are also in the training data")
     rows = {"trained": len(data.train), "skipped": dict(skipped), "also_held_out": shared}
-    return {"rows": rows, "hardware": {"device": device, "precision": precision, "processes": parallel.world()}}
+    hardware = {"device": device, "name": device_name(choose_device(s)), "precision": precision}
+    return {"rows": rows, "hardware": hardware | {"processes": parallel.world()}}

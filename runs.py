@@ -4,6 +4,8 @@ import dataclasses
 import json
 import os
 import platform
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -15,7 +17,8 @@ from filelock import FileLock, Timeout
 from config import Settings, flag, make_settings
 from errors import UserError
 
-FORMAT = 1  # docs/runs.md describes it
+FORMAT = 2  # docs/runs.md describes it
+VERSION = "0.2.0"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -54,8 +57,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         written = config["format"]
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{folder} is not a run's folder: it has no config.json written by train.py") from None
-    if written != FORMAT:
-        raise UserError(f"{folder} has format {written} and this code reads format {FORMAT}: upgrade it")
+    if written not in (1, FORMAT):
+        raise UserError(f"{folder} has format {written} and this code reads formats 1 to {FORMAT}: upgrade it")
     return config
 
 
@@ -102,6 +105,15 @@ def check_data(settings: Settings, data_hash: str) -> None:
         )
 
 
+def commit() -> str | None:
+    """The commit of the clone that this code runs from, marked if it has been edited. None when installed."""
+    root = Path(__file__).parent
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return None
+    described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
+    return described.stdout.strip() or None
+
+
 @contextmanager
 def claim(settings: Settings, data_hash: str, facts: dict[str, Any]) -> Iterator[None]:
     """Hold the folder against a second process, and record the run in it."""
@@ -112,7 +124,13 @@ def claim(settings: Settings, data_hash: str, facts: dict[str, Any]) -> Iterator
     except Timeout:
         raise UserError(f"another process is training in {out}: stop it, or choose another --out") from None
     with lock:
-        versions = {name: version(name) for name in ("torch", "transformers", "peft")}
+        if (out / "weights.safetensors").exists():  # a finished run keeps the record of how it was trained
+            yield
+            return
+        if has_progress(out) and read_config(out)["format"] == 1 and settings.proto_weight:
+            print(f"{out} began under version 0.1's process loss, and continues under today's: see CHANGELOG.md")
+        versions = {"pmps": VERSION, "commit": commit()}
+        versions |= {name: version(name) for name in ("torch", "transformers", "peft")}
         config = {"format": FORMAT, "settings": dataclasses.asdict(settings), "data_hash": data_hash, **facts}
         write_json(out / "config.json", config | {"versions": {"python": platform.python_version(), **versions}})
         yield

@@ -28,8 +28,10 @@ from config import Settings, parse_flags
 from data import Batch, Data, Terms, add_terms, batches, count_steps, derive_seed, micro_batches, room, tokenize
 from errors import one_line_errors
 from hardware import autocast, choose_device, choose_micro_batch
+from health import measure_health
 from methods import METHODS, build_model
 from monitor import Monitor, check_tracker
+from probes import has_thoughts
 
 LONGEST_UNSAVED = 15 * 60  # seconds. On a slow device, --save-every alone could leave hours at risk.
 
@@ -110,6 +112,8 @@ def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
                 values = monitor.measure() | {"lr": lr, "epoch": step / per_epoch}
                 if validate and leader:
                     values["valid_accuracy"] = evaluate.summarize(evaluate.predict(model, data.valid))["accuracy"]
+                    if has_thoughts(model) and model.settings.latents:
+                        values |= measure_health(model, data.valid)
                 monitor.log(step, values)
 
             signal = received_signal()

@@ -16,7 +16,6 @@ every epoch of the default 20.
 import dataclasses
 
 import torch
-from torch import nn
 
 from backbone import Backbone
 from baselines.cot import cot_loss, write_freely
@@ -32,7 +31,6 @@ PER_STEP = 2  # latents that replace one step
 class Coconut(PMPS):
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
-        self.projection = nn.Identity()  # the raw state is the next input
         for marker in (self.bot, self.eot):
             marker.data.copy_(backbone.table[backbone.text.ids("<<")[0]].detach())
         self.level = self.last = settings.latents // PER_STEP + 1

@@ -8,11 +8,11 @@ a few times over (Jacobi iteration), so 24 latents cost fewer passes than PMPS's
 
 After pass t the first t slots are exactly the sequential ones. The losses are CODI's, with
 no projection and no distillation of the embedding level. --proto-weight adds PMPS's process
-loss on the latents of the last pass, a combination that neither paper tries.
+loss on the states of the last pass, a combination that neither paper tries.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backbone import Backbone, Output
 from config import Settings
@@ -23,7 +23,6 @@ from model import PMPS, Thoughts
 class PCCoT(PMPS):
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
-        self.projection = nn.Identity()
         self.placeholder = backbone.new_embedding()
 
     def think(self, questions: list[Ids]) -> Thoughts:
@@ -32,8 +31,8 @@ class PCCoT(PMPS):
         for _ in range(self.settings.iterations):
             # Each pass starts again from <bot>'s cache: the slots' old keys and values are dropped.
             states = self.backbone(latents, cache=opened.cache).states  # (B, Nl, D)
-            latents = torch.cat([opened.states, states[:, :-1]], dim=1)  # (B, Nl, D)
-        return Thoughts(question, latents, latents, latents, opened.cache)  # pass T is shared with the answer
+            latents = self.projection(torch.cat([opened.states, states[:, :-1]], dim=1))  # (B, Nl, D)
+        return Thoughts(question, latents[:, :0], latents, latents, opened.cache)  # pass T is shared with the answer
 
     def distillation(self, batch: Batch, student: Output, teacher: Output) -> Tensor:
         student, teacher = (output._replace(levels=output.levels[1:]) for output in (student, teacher))

@@ -42,8 +42,25 @@ SETS: dict[str, dict[str, dict[str, Any]]] = {
     | {"after-projection": {"after_projection": True}, "detach-teacher": {"detach_teacher": True}},
     "latents": {f"{m}-latents{n}": {"method": m, "latents": n} for m in ("codi", "pmps") for n in range(2, 9)},
     "prototypes": {f"prototypes{n}": {"prototypes_per_latent": n} for n in range(2, 7)},
+    "prototypes-by-latents": {  # Figure 5(b)
+        f"latents{n}-prototypes{k}": {"latents": n, "prototypes_per_latent": k}
+        for n in range(2, 9)
+        for k in range(2, 7)
+    },
     "alpha": {f"alpha{n}": {"alpha_max": float(n)} for n in (0, 1, 2, 4, 6, 8)},
 }
+
+
+STEPS = "steps to 90%"
+
+
+def steps_to_reach(metrics: list[dict[str, Any]], accuracy: float) -> int | None:
+    """The step from which validation accuracy stays that high. A curriculum may pass it early and fall back."""
+    reached = None
+    for row in metrics:
+        if "valid_accuracy" in row:
+            reached = (reached or row["step"]) if row["valid_accuracy"] >= accuracy else None
+    return reached
 
 
 def plan(settings: Settings) -> Settings:
@@ -75,6 +92,7 @@ def finish(settings: Settings, threads: int) -> dict[str, Any]:
                 "cosine of z": found["after_projection"]["mean"],
             }
             result["rank of h"] = found["before_projection"]["effective_rank"]
+        result[STEPS] = steps_to_reach(runs.read_metrics(out), 0.9)
         # Processor time is not inflated by the runs alongside, but says nothing about a GPU.
         clock = "cpu_seconds" if runs.read_config(out)["hardware"]["device"] == "cpu" else "seconds"
         result[f"training {clock.replace('cpu_', 'CPU ')}"] = sum(row[clock] for row in runs.read_metrics(out))
@@ -91,9 +109,11 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
         cells = []
         for column in widest:
             values = [row[column] for row in rows if row.get(column) is not None]
-            digits = 0 if "seconds" in column else 2 if " of " in column else 1
+            digits = 0 if "seconds" in column or column == STEPS else 2 if " of " in column else 1
             spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
             cells.append(f"{statistics.mean(values):.{digits}f}{spread}" if values else "")
+            if column == STEPS and len(values) < len(rows):  # the mean leaves out the seeds that never got there
+                cells[-1] = f"{cells[-1]} ({len(values)} of {len(rows)} seeds)" if values else "never"
         lines.append([name, *cells, ", ".join(f"{next(iter(row.values())):.1f}" for row in rows)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -52,11 +52,11 @@ class PlainStep(nn.Module):
         ce_student, student = finish(model.eot.expand(size, 1, -1), F.pad(mask, (0, 1), value=True), cache, False)
         ce_teacher, teacher = finish(embed(question), question_mask, None, True)
 
-        latent_states = torch.cat(states[:-1], dim=1)
-        thoughts = Thoughts(teacher, latent_states, latent_states, latent_states, teacher.cache)
+        latent_states = torch.cat(states[1:], dim=1)
+        thoughts = Thoughts(teacher, latent_states, latent_states, latent_states[:, :0], teacher.cache)
         distill, proto = (
             model.distillation(batch, student, teacher),
-            model.process_terms(batch, thoughts, teacher, progress),
+            model.process_terms(batch, thoughts, student, teacher, progress),
         )
         s = model.settings
         return {"loss": ce_student + ce_teacher + s.distill_weight * distill + s.proto_weight * proto["proto"]}

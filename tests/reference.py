@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 
 def project(head, states):
-    """Eq. 2 for all of a group's real tokens, (M, D), with torch's own BatchNorm."""
-    hidden = F.batch_norm(F.linear(states, head.expand.weight), None, None, head.gain, head.shift, training=True)
+    """Eq. 2 for one side's real tokens of a group, (M, D), with torch's own BatchNorm."""
+    hidden = F.linear(states, head.expand.weight)
+    hidden = torch.batch_norm(hidden, head.gain, head.shift, None, None, True, 0.0, 1e-5, False)  # takes one token too
     g = F.linear(F.gelu(hidden), head.reduce.weight, head.reduce.bias)
     return g / g.norm(dim=1, keepdim=True)
 
@@ -55,7 +56,7 @@ def process_losses(head, latents, chains, strength, tau=0.1, tau_m=0.3, epsilon=
     sizes_l, sizes_c = [len(x) for x in latents], [len(x) for x in chains]
     if not sum(sizes_c):
         return []
-    z_l, z_c = project(head, torch.cat([*latents, *chains])).split([sum(sizes_l), sum(sizes_c)])
+    z_l, z_c = project(head, torch.cat(latents)), project(head, torch.cat(chains))
     p = head.prototypes / head.prototypes.norm(dim=1, keepdim=True)
     s_l, s_c = z_l @ p.T, z_c @ p.T
     left = zip(z_l.split(sizes_l), s_l.split(sizes_l), codes(s_l, epsilon).split(sizes_l), strict=True)
@@ -116,11 +117,12 @@ def step_terms(model, examples, progress, first_level=0):
     with Plain(model.backbone) as plain:
         for e in examples:
             cot = [token for step in e.steps[:-1] for token in step]
-            prefix, states, latents = plain.think(model, e.question, s.latents)
+            prefix, _, latents = plain.think(model, e.question, s.latents)
             ce, student = plain.cross_entropy(prefix, e.answer)
             student_ce = student_ce + ce
             ce, teacher = plain.cross_entropy([plain.embed(e.question)], [*cot, *e.answer])
             teacher_ce = teacher_ce + ce
+            states = student[-1, len(e.question) + 1 :][: s.latents]  # h_1 .. h_Nl: the positions after <bot>
             anchor = e.anchor - len(e.answer)
             chain = teacher[-1, len(e.question) : len(e.question) + len(cot)]
             rows.append(
@@ -147,7 +149,7 @@ def step_terms(model, examples, progress, first_level=0):
         if s.proto_weight:
             strength = alpha(progress, 1, s.alpha_max) * s.psa
             process += process_losses(model.head, group["latents"], group["chain"], strength, prototypes=s.prototypes)
-    terms["loss"] = terms["ce_student"] + terms["ce_teacher"] + s.distill_weight * terms["distill"]
+    terms["loss"] = terms["ce_student"] + s.teacher_weight * terms["ce_teacher"] + s.distill_weight * terms["distill"]
     if process:
         terms["c2l"], terms["l2c"] = (sum(side) / len(process) for side in zip(*process, strict=True))
         terms["proto"] = (s.c2l * terms["c2l"] + s.l2c * terms["l2c"]) / 2

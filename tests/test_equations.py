@@ -48,21 +48,23 @@ def test_losses_and_gradients_match_the_transcription(seed, dtype):
     actual = process(head, latents, cot, mask, alpha)
     chains = [row[real].double() for row, real in zip(cot, mask, strict=True)]
     pairs = reference.process_losses(exact, list(latents.double()), chains, alpha)
-    for side, (ours, theirs) in enumerate(zip(actual, zip(*pairs, strict=True), strict=True)):
+    # BatchNorm over two tokens divides by their difference, which magnifies float32's rounding.
+    two_tokens = 2 in (mask.sum(), latents[..., 0].numel())
+    tolerance = 2e-4 if two_tokens and dtype == torch.float32 else 1e-5
+    for ours, theirs in zip(actual, zip(*pairs, strict=True), strict=True):
         theirs = sum(theirs) / len(theirs)
         close(ours, theirs)
-        found = torch.autograd.grad(ours, [latents, cot, *head.parameters()], retain_graph=not side)
-        close(found, torch.autograd.grad(theirs, [latents, cot, *exact.parameters()], retain_graph=not side))
+        options = {"retain_graph": True, "materialize_grads": True}  # each direction reaches one side only
+        found = torch.autograd.grad(ours, [latents, cot, *head.parameters()], **options)
+        close(found, torch.autograd.grad(theirs, [latents, cot, *exact.parameters()], **options), tolerance)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_each_intermediate_matches_the_transcription(seed):
     head, latents, cot, mask = ragged(seed)
     z_l, z_c = head.project(latents, cot, mask)
-    close(
-        torch.cat([z_l.flatten(0, 1), z_c[mask]]),
-        reference.project(head, torch.cat([latents.flatten(0, 1), cot[mask]])),
-    )
+    close(z_l.flatten(0, 1), reference.project(head, latents.flatten(0, 1)))
+    close(z_c[mask], reference.project(head, cot[mask]))
     s_l, s_c = head(latents, cot, mask)
     q_l, q_c = sinkhorn(s_l), sinkhorn(s_c, mask)
     close(q_l.flatten(0, 1), reference.codes(s_l.flatten(0, 1)))

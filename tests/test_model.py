@@ -52,6 +52,8 @@ def test_the_step_equals_the_plain_reference(architecture, size):
         {"prototypes": False},
         {"after_projection": True},
         {"detach_teacher": True},
+        {"teacher_weight": 2.0},
+        {"projection": False},
         {"latents": 1},
         {"lora_rank": 0},
         {"group_size": 1},

@@ -36,7 +36,7 @@ def run(tmp_path_factory, folder):
 
 def test_a_run_records_what_it_did(run):
     config, rows = read_json(run / "config.json"), read_lines(run / "metrics.jsonl")
-    assert config["format"] == 1 and config["settings"]["seed"] == 0 and len(config["data_hash"]) == 64
+    assert config["format"] == 2 and config["settings"]["seed"] == 0 and len(config["data_hash"]) == 64
     assert {"torch", "transformers", "peft"} <= config["versions"].keys()
     assert config["rows"]["also_held_out"]["validation"] == 7
     logged = {"loss", "ce_student", "ce_teacher", "distill", "proto", "c2l", "l2c", "lr", "examples_per_second"}
