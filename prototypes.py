@@ -10,8 +10,8 @@ must predict the other's codes through that matching.
     c2l, l2c = cross_prediction_loss(latent_scores, cot_scores, *codes, cot_mask)
 
 Shapes: B examples, Nl latents, Nc CoT positions, K prototypes, D hidden size, d
-prototype size. `cot_mask`, of shape (B, Nc), is True at CoT tokens, wherever in the
-row they sit. One call is one group: its examples share their batch statistics.
+prototype size. `cot_mask`, of shape (B, Nc), is true or 1 at CoT tokens, wherever in
+the row they sit. One call is one group: its examples share their batch statistics.
 
 This file needs only torch. Copy it.
 """
@@ -26,7 +26,7 @@ class PrototypeHead(nn.Module):
 
     def __init__(self, hidden_size: int, num_prototypes: int, dim: int = 128) -> None:
         super().__init__()
-        # g is Linear, BatchNorm, GELU, Linear. The paper gives no inner width. Ours is 512,
+        # g is Linear, BatchNorm, GELU, Linear. The paper gives no inner width. We chose 512,
         # which keeps the head under its "2M parameters and 1%" on all five backbones.
         width = 512
         self.expand = nn.Linear(hidden_size, width, bias=False)  # BatchNorm would cancel a bias
@@ -37,8 +37,8 @@ class PrototypeHead(nn.Module):
 
     def project(self, latent_states: Tensor, cot_states: Tensor, cot_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 2: states (B, Nl, D) and (B, Nc, D) become unit vectors (B, Nl, d) and (B, Nc, d)."""
-        # The two sides share g's weights. Ours: each is normalised by its own statistics. Pooled,
-        # BatchNorm spends its variance on the gap between the sides, and the latents stay alike.
+        # The two sides share g's weights. Our choice: BatchNorm sees one side at a time. Given both
+        # together, it mostly measures the gap between the sides, and the latents stay alike.
         every_latent = torch.ones_like(latent_states[..., 0], dtype=torch.bool)  # (B, Nl)
         return self._unit_vectors(latent_states, every_latent), self._unit_vectors(cot_states, cot_mask)
 
@@ -84,7 +84,7 @@ def matching(
 
     # Eq. 5. Each CoT token spreads a weight of 1 over the latents, and each latent over the
     # CoT tokens. Padding gets the lowest finite score: -inf would make an empty chain NaN.
-    real = cot_mask[:, :, None]  # (B, Nc, 1)
+    real = cot_mask.bool()[:, :, None]  # (B, Nc, 1)
     match = match.where(real, torch.finfo(match.dtype).min)  # (B, Nc, Nl)
     cot_to_latent = match.softmax(dim=2) * real  # (B, Nc, Nl)
     latent_to_cot = (match.softmax(dim=1) * real).mT  # (B, Nl, Nc)
@@ -102,7 +102,7 @@ def cross_prediction_loss(
     temperature: float = 0.1,
 ) -> tuple[Tensor, Tensor]:
     """Eq. 6 and 7: the scalars L_c2l and L_l2c. Their mean is L_proto."""
-    real = cot_mask[:, :, None]  # (B, Nc, 1)
+    real = cot_mask.bool()[:, :, None]  # (B, Nc, 1)
     latent_codes, cot_codes = latent_codes.detach(), cot_codes.detach().where(real, 0)
     cot_to_latent, latent_to_cot = matching(latent_codes, cot_codes, cot_mask, bias, match_temperature)
 
@@ -122,7 +122,7 @@ def cross_prediction_loss(
     mixture = _log_mixture(latent_to_cot, cot_prediction)  # (B, Nl, K)
     l2c = -(latent_codes * mixture).sum(dim=2).mean(dim=1)  # (B,)
 
-    # Ours: average over the examples that have a chain. With none, both losses are 0.
+    # Our choice: average over the examples that have a chain. With none, both losses are 0.
     has_chain = length > 0  # (B,)
     count = has_chain.sum().clamp(min=1)
     return c2l.where(has_chain, 0).sum() / count, l2c.where(has_chain, 0).sum() / count

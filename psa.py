@@ -21,7 +21,7 @@ from torch import Tensor
 def positional_bias(cot_mask: Tensor, num_latents: int, alpha: float) -> Tensor:
     """Eq. 8: the term added to the matching scores M. Shape (B, Nc, Nl), never positive.
 
-    `cot_mask`, of shape (B, Nc), is True at CoT tokens, wherever in the row they sit.
+    `cot_mask`, of shape (B, Nc), is true or 1 at CoT tokens, wherever in the row they sit.
     The bias is zero everywhere else.
     """
     # Put both sequences on one ruler from 0 to 1. A token's index j is the number of
@@ -29,7 +29,7 @@ def positional_bias(cot_mask: Tensor, num_latents: int, alpha: float) -> Tensor:
     index = cot_mask.cumsum(dim=1) - 1  # (B, Nc)
     length = cot_mask.sum(dim=1, keepdim=True)  # (B, 1)
 
-    # The paper's j / (N_c - 1) is 0 / 0 for a single token. Ours: it sits at 0.
+    # The paper's j / (N_c - 1) is undefined for a chain of one token. Our choice: it sits at 0.
     cot_position = index / (length - 1).clamp(min=1)  # (B, Nc)
     latent_position = torch.linspace(0, 1, num_latents, device=cot_mask.device)  # (Nl,)
 
@@ -42,6 +42,6 @@ def positional_bias(cot_mask: Tensor, num_latents: int, alpha: float) -> Tensor:
 def annealed_alpha(step: float, total_steps: float, alpha_max: float) -> float:
     """Eq. 9: the strength α after `step` of `total_steps` optimiser steps.
 
-    It falls from `alpha_max` to 0 along half a cosine.
+    It falls from `alpha_max` to 0 along half a cosine, and stays at 0 after `total_steps`.
     """
-    return alpha_max / 2 * (1 + math.cos(math.pi * step / total_steps))
+    return alpha_max / 2 * (1 + math.cos(math.pi * min(step / total_steps, 1)))

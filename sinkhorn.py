@@ -2,9 +2,10 @@
 
 Every token has a score for each of K prototypes, and we want a soft assignment,
 its *code*. A plain softmax lets all tokens choose the same prototype, and a loss
-built on such codes is happiest when they do. Sinkhorn-Knopp forbids that: it
+built on such codes is lowest when they do. Sinkhorn-Knopp forbids that: it
 rescales the table of scores until each token hands out a mass of 1 and each
-prototype receives an equal share of the total.
+prototype receives an equal share of the total. The paper takes this idea from
+SwAV (Caron et al., arXiv 2006.09882), which clusters images in the same way.
 
     scores = torch.randn(32, 6, 24)  # 32 examples, 6 tokens each, 24 prototypes
     codes = sinkhorn(scores)         # the same shape
@@ -22,7 +23,7 @@ def sinkhorn(scores: Tensor, mask: Tensor | None = None, epsilon: float = 0.05, 
     """Turn scores S, of shape (..., K), into codes Q of the same shape.
 
     All leading dimensions form one batch of M tokens, which share the prototypes
-    between them. `mask`, of shape (...), is True at real tokens; the others take no
+    between them. `mask`, of shape (...), is true or 1 at real tokens; the others take no
     part and come back as zeros. A smaller `epsilon` gives sharper codes. The result
     is float32, or float64 for float64 scores.
     """
@@ -32,7 +33,7 @@ def sinkhorn(scores: Tensor, mask: Tensor | None = None, epsilon: float = 0.05, 
         mask = torch.ones_like(scores[..., 0], dtype=torch.bool)  # (...)
     if mask.shape != scores.shape[:-1]:
         raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit scores of shape {tuple(scores.shape)}")
-    padding = ~mask.reshape(-1, 1)  # (M, 1)
+    padding = ~mask.bool().reshape(-1, 1)  # (M, 1)
 
     # Q starts as exp(S / ε). We hold log Q instead, because exp(1 / 0.05) already
     # overflows float16, and exp(1 / 0.01) overflows float32.

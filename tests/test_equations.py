@@ -200,3 +200,17 @@ def test_the_readme_snippet_trains_both_sides():
     assert latents.grad.abs().sum(-1).all() and teacher.grad[mask].abs().sum(-1).all()
     assert not teacher.grad[~mask].any()
     assert names["head"].prototypes.grad.any()
+
+
+def test_the_integer_masks_of_tokenizers_work_too():
+    head, latents, cot, mask = ragged(4)
+    close(process(head, latents, cot, mask.long()), process(head, latents, cot, mask), 0)
+
+
+def test_alpha_stays_at_zero_past_the_last_step():
+    assert [annealed_alpha(t, 100, 2.0) for t in (101, 150, 200)] == [0, 0, 0]
+
+
+def test_one_sides_vectors_do_not_depend_on_the_other_side():
+    head, latents, cot, mask = ragged(0)
+    close(head.project(latents, cot + 5, mask)[0], head.project(latents, cot, mask)[0], 0)
