@@ -13,67 +13,54 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-import checkpoint
-import runs
-import sources
-from config import Parser, Settings, add_flags, positive
-from data import room
-from decoding import Answer
-from errors import UserError, one_line_errors
-from hardware import autocast
-from loading import merge_lora
-from methods import build_model
-from paper import paper_accuracies
-from probes import has_thoughts, top_tokens
-from problems import Problem, clean_text
-from scoring import interval, is_correct
+from pmps.analysis.paper import paper_accuracies
+from pmps.analysis.probes import top_tokens
+from pmps.data import sources
+from pmps.data.problems import Problem, clean_text
+from pmps.data.scoring import interval, is_correct
+from pmps.engine.decoding import Answer
+from pmps.engine.reasoner import LatentReasoner, Reasoner
+from pmps.errors import UserError, one_line_errors
+from pmps.flags import Parser, add_flags, positive
+from pmps.run import files
+from pmps.run.folder import read_settings
+from pmps.run.models import load_model
+from pmps.settings import Settings
 
 BATCH_SIZE = 64
 FLAGS = ["device", "precision", "max_answer_tokens", "max_chain_tokens"]
 FLAGS += ["question_column", "steps_column", "answer_column"]
 
 
-def load_run(folder: str | Path, **changes: Any) -> Any:
-    """A run's model, ready for `generate`. The method and its settings come from the folder."""
-    folder = Path(folder)
-    # In float32 a question's answer does not depend on its batch. A model that had to save
-    # memory in training may not fit in it, so that one keeps its precision.
-    trained = runs.read_settings(folder)
-    precision = trained.precision if trained.recompute else "float32"
-    defaults = {"precision": precision, "device": "auto", "compile": False, "recompute": False}
-    settings = runs.read_settings(folder, **defaults | changes)
-    finished = checkpoint.is_finished(folder)
-    if not finished and not (folder / checkpoint.CHECKPOINT).exists():
-        raise UserError(f"{folder} has no final weights yet: finish it with train.py --resume --out {folder}")
-    model = build_model(settings)
-    if finished:
-        checkpoint.load_weights(model, folder)
-    else:
-        print(f"{folder} is unfinished: using its checkpoint at step {checkpoint.load_checkpoint(model, None, folder)}")
-    merge_lora(model)
-    return model.eval().requires_grad_(False)
-
-
-def predict(model: Any, problems: list[Problem], batch_size: int = BATCH_SIZE) -> list[dict[str, Any]]:
-    """One row per problem, in order. A question too long for the model counts as wrong."""
-    lengths = [len(ids) for ids in model.backbone.text.questions([problem.question for problem in problems])]
-    limit = room(model.settings, model.backbone.max_length)
-    order = sorted((i for i, length in enumerate(lengths) if length <= limit), key=lambda i: -lengths[i])
+@torch.no_grad()
+def generate(model: Reasoner, questions: list[str], batch_size: int = BATCH_SIZE) -> list[Answer | None]:
+    """One answer per question, in order, and None for a question that is too long for the model."""
+    ids = model.backbone.text.questions(questions)
+    # Longest first: batches of similar length have little padding, and too large a batch fails at once.
+    order = sorted((i for i in range(len(ids)) if len(ids[i]) <= model.room), key=lambda i: -len(ids[i]))
     answers: dict[int, Answer] = {}
     training = model.training
     model.eval()
-    with torch.no_grad(), autocast(model.settings):
+    with model.backbone.autocast():
         for start in tqdm(range(0, len(order), batch_size), leave=False, delay=3, disable=None):
-            chosen = order[start : start + batch_size]  # of similar length, so there is little padding
-            answers |= zip(chosen, model.generate([problems[i].question for i in chosen]), strict=True)
+            chosen = order[start : start + batch_size]
+            answers |= zip(chosen, model.answer([ids[i] for i in chosen]), strict=True)
     model.train(training)
+    return [answers.get(i) for i in range(len(ids))]
 
+
+def predict(model: Reasoner, problems: list[Problem], batch_size: int = BATCH_SIZE) -> list[dict[str, Any]]:
+    """The rows of eval/NAME.jsonl. A question that is too long for the model counts as wrong."""
     rows = []
-    for i, problem in enumerate(problems):
-        text, length = answers.get(i, Answer("", 0))
-        row: dict[str, Any] = {"question": problem.question, "target": problem.answer, "output": text}
-        row |= {"correct": is_correct(text, problem), "length": length}
-        rows.append(row if i in answers else row | {"error": f"the question is longer than {limit} tokens"})
+    for problem, answer in zip(problems, generate(model, [p.question for p in problems], batch_size), strict=True):
+        row: dict[str, Any] = {"question": problem.question, "target": problem.answer}
+        if answer is None:
+            row |= {"output": "", "correct": False, "length": 0}
+            row["error"] = f"the question is longer than {model.room} tokens"
+        else:
+            row |= {"output": answer.text, "correct": is_correct(answer.text, problem), "length": answer.length}
+            row |= {cap: True for cap in ("hit_token_cap", "hit_latent_cap") if getattr(answer, cap)}
+        rows.append(row)
     return rows
 
 
@@ -85,23 +72,30 @@ def summarize(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "n": len(rows),
         "mean_length": sum(row["length"] for row in rows) / max(1, answered),
         "too_long": len(rows) - answered,
+        "hit_token_cap": sum("hit_token_cap" in row for row in rows),
+        "hit_latent_cap": sum("hit_latent_cap" in row for row in rows),
     }
 
 
 def score(
-    model: Any, tests: dict[str, list[Problem]], folder: Path, batch_size: int = BATCH_SIZE, examples: int = 0
+    model: Reasoner,
+    tests: dict[str, list[Problem]],
+    folder: Path,
+    settings: Settings,
+    batch_size: int = BATCH_SIZE,
+    examples: int = 0,
 ) -> None:
     """Save every prediction under eval/, and print some `examples` and the results."""
     results = {}
     for name, problems in tests.items():
         rows = predict(model, problems, batch_size)
         results[name] = summarize(rows)
-        runs.write_lines(folder / "eval" / f"{name}.jsonl", rows)
-        runs.write_json(folder / "eval" / f"{name}.json", results[name])
+        files.write_lines(folder / "eval" / f"{name}.jsonl", rows)
+        files.write_json(folder / "eval" / f"{name}.json", results[name])
         for row in rows[: examples if len(results) == 1 else 0]:
             verdict = "right" if row["correct"] else f"should be {row['target']}"
             print(f"{row['question']}  ->  {row['output'][:200]!r}  ({verdict})")
-    print_table(results, paper_accuracies(model.settings.model, model.settings.method))
+    print_table(results, paper_accuracies(settings.model, settings.method, settings.data))
 
 
 def print_table(results: dict[str, dict[str, Any]], paper: dict[str, float]) -> None:
@@ -118,11 +112,11 @@ def print_table(results: dict[str, dict[str, Any]], paper: dict[str, float]) -> 
         print(line + (f" {mean(paper.values()):39.2f}%" if len(paper) == len(results) else ""))
 
 
-def ask(model: Any, question: str) -> None:
+def ask(model: Reasoner, question: str) -> None:
     (row,) = predict(model, [Problem(question, (), "")])
     if "error" in row:
         raise UserError(f"{row['error']}: shorten it")
-    if has_thoughts(model):
+    if isinstance(model, LatentReasoner) and model.latents:
         for i, tokens in enumerate(top_tokens(model, [question])[0]):
             print(f"latent {i + 1}: {' '.join(map(repr, tokens))}")
     print(row["output"])
@@ -153,13 +147,13 @@ def main(arguments: list[str] | None = None) -> None:
         if args.ask is not None:
             if not clean_text(args.ask):
                 raise UserError("--ask needs a question")
-            return ask(load_run(args.run, **changes), clean_text(args.ask))
-        settings = runs.read_settings(args.run, **changes)
-        tests = sources.load_tests(tuple(args.data or settings.test), settings)
+            return ask(load_model(args.run, **changes), clean_text(args.ask))
+        settings = read_settings(args.run, **changes)
+        tests = sources.load_tests(tuple(args.data or settings.test), settings.columns)
         if not tests:
             raise UserError(f"{args.run} names no test set: give --data or --ask")
         tests = first_rows(tests, args.limit, args.run) if args.limit else tests
-        score(load_run(args.run, **changes), tests, args.run, args.batch_size)
+        score(load_model(args.run, **changes), tests, args.run, settings, args.batch_size)
 
 
 if __name__ == "__main__":

@@ -45,14 +45,15 @@ class PrototypeHead(nn.Module):
     def _unit_vectors(self, states: Tensor, mask: Tensor) -> Tensor:
         """g(h) / ‖g(h)‖ for one side: states (B, N, D) and their mask (B, N) give (B, N, d)."""
         real = mask.bool()[..., None]  # (B, N, 1)
+        count = real.sum().clamp(min=1)
         with _full_precision(states):
-            hidden = self.expand(states.where(real, 0).to(self.gain.dtype))  # (B, N, 512)
-
-            # BatchNorm, written out because nn.BatchNorm1d would count the padding. It keeps
-            # no running statistics: g never runs at inference.
-            weight = real.to(hidden.dtype).flatten() / real.sum().clamp(min=1)  # (B * N,)
-            hidden = hidden - weight @ hidden.flatten(0, 1)  # (B, N, 512)
-            variance = weight @ hidden.flatten(0, 1).square()  # (512,)
+            # BatchNorm is written out, because nn.BatchNorm1d would count the padding. It keeps no
+            # running statistics, since g never runs at inference. A linear layer's mean output is its
+            # output for the mean input, so we can centre first. Padding is then 0, and stays 0.
+            states = states.where(real, 0).to(self.gain.dtype)  # (B, N, D)
+            centred = (states - states.sum(dim=(0, 1)) / count) * real  # (B, N, D)
+            hidden = self.expand(centred)  # (B, N, 512)
+            variance = hidden.square().sum(dim=(0, 1)) / count  # (512,)
             hidden = hidden * (self.gain / (variance + 1e-5).sqrt()) + self.shift  # (B, N, 512)
 
             return F.normalize(self.reduce(F.gelu(hidden)), dim=-1)  # (B, N, d)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 
-def positional_bias(cot_mask: Tensor, num_latents: int, alpha: float) -> Tensor:
+def positional_bias(cot_mask: Tensor, num_latents: int, alpha: float | Tensor) -> Tensor:
     """Eq. 8: the term added to the matching scores M. Shape (B, Nc, Nl), never positive.
 
     `cot_mask`, of shape (B, Nc), is true or 1 at CoT tokens, wherever in the row they sit.

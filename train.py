@@ -4,124 +4,112 @@
     python train.py --model gpt2    # the paper's run
     python train.py --help
 
-`train_step` is one update, `fit` is the loop around it, and `run` is everything else, in order.
+`run` is the whole job in order: data, model, training, results. `fit` is the optimiser and the
+loop, and `Step` is one update. The loss is model.py's; pmps/ only makes it fast and keeps the records.
 """
 
 import math
 import sys
 import time
 from collections import Counter
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-import checkpoint
-import evaluate
-import parallel
-import report
-import runs
-import sources
-from config import Settings, parse_flags
-from data import Batch, Data, Terms, add_terms, batches, count_steps, derive_seed, micro_batches, room, tokenize
-from errors import one_line_errors
-from hardware import autocast, choose_device, choose_micro_batch
-from health import measure_health
-from methods import METHODS, build_model
-from monitor import Monitor, check_tracker
-from probes import has_thoughts
+from pmps import evaluate
+from pmps.analysis.health import measure_health
+from pmps.data import sources
+from pmps.data.batches import Data, MicroBatch, derive_seed
+from pmps.engine.gradients import Gradients
+from pmps.engine.hardware import choose_device
+from pmps.engine.reasoner import Reasoner
+from pmps.errors import one_line_errors
+from pmps.flags import parse_flags
+from pmps.model import Terms
+from pmps.run import checkpoint, folder, parallel, report
+from pmps.run.models import build_model, load_model
+from pmps.run.monitor import Monitor, check_tracker
+from pmps.run.stages import batches_of, remaining_stages
+from pmps.settings import Settings
 
 LONGEST_UNSAVED = 15 * 60  # seconds. On a slow device, --save-every alone could leave hours at risk.
 
 
-def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
-    # Weight decay is for matrices. It skips biases and norm gains, as in CODI, and (ours)
-    # <bot>, <eot> and the prototypes, whose length means nothing.
-    decayed: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            (decayed if parameter.ndim > 1 and not name.endswith("prototypes") else others).append(parameter)
-    groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=settings.lr, fused=True)
+def run(settings: Settings) -> None:
+    # Data. All of it is read first, the test sets too, so that a bad file costs seconds and not a run.
+    check_tracker(settings.tracker)
+    settings, out = (
+        replace(settings, **sources.complete(settings.data, settings.valid, settings.test)),
+        Path(settings.out),
+    )
+    skipped: Counter[str] = Counter()  # training rows that we leave out, by reason
+    problems = [
+        p
+        for source in settings.data
+        for p in sources.load(source, "train", settings.columns, skipped, settings.skip_bad_rows)
+    ]
+    problems = report.usable_problems(problems, settings.method, skipped)
+    valid = sources.load(settings.valid, "valid", settings.columns) if settings.valid else []
+    tests = sources.load_tests(settings.test, settings.columns)
+    data_hash = sources.fingerprint(problems)
+    folder.check_data(settings, data_hash)
+
+    # Model. For --method pmps this is model.py's class, on a backbone that skips the padding.
+    model = build_model(settings)
+    data = Data(report.fitting_examples(problems, model, settings.max_length, skipped), valid)
+    facts = report.describe_run(model, data, tests, skipped, settings)
+
+    with folder.claim(settings, data_hash, facts):
+        # Training. PMPS has one stage; some comparison methods have a curriculum of several.
+        for stage_data, stage_settings, stage_folder in remaining_stages(model, data, settings):
+            fit(model, stage_data, stage_settings, stage_folder)
+
+        # Results. We report the final weights, as CODI does, and never choose a checkpoint by its score.
+        # They are read back from the files, so these are the figures that evaluate.py will give.
+        del model
+        if parallel.rank() == 0 and tests:
+            evaluate.score(load_model(out, device=settings.device), tests, out, settings, examples=5)
+    parallel.say(f"The run is in {out}")
 
 
-def learning_rate(step: int, total: int, settings: Settings) -> float:
-    """A linear warm-up, then half a cosine down to 0. Steps count from 0."""
-    warmup = math.ceil(settings.warmup * total)
-    if step < warmup:
-        return settings.lr * (step + 1) / warmup
-    if settings.schedule == "constant":
-        return settings.lr
-    return settings.lr * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
-
-
-def train_step(
-    loss: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, progress: float, settings: Settings
-) -> Terms:
-    """One update. Returns this process's share of each term, still on the device."""
-    rank, world = parallel.rank(), parallel.world()
-    torch.manual_seed(derive_seed(batch.seed, rank))  # dropout
-
-    # A short last batch may leave this process no group. It must still join the exchange
-    # of gradients, so it runs someone else's with a weight of 0.
-    mine = micro_batches(batch, choose_micro_batch(settings), rank, world)
-    parts = mine or micro_batches(batch, settings.group_size)[:1]
-    weight = 1.0 if mine else 0.0
-
-    terms: Terms = {}
-    for part in parts:
-        with parallel.share_gradients(loss, now=part is parts[-1]):
-            with autocast(settings):
-                part_terms = loss(part, progress)
-            (part_terms["loss"] * weight * world).backward()  # the exchange averages, and we want the sum
-        with torch.no_grad():
-            add_terms(terms, part_terms, weight)
-
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    terms["grad_norm"] = nn.utils.clip_grad_norm_(parameters, settings.clip or math.inf) / world
-    optimizer.step()
-    optimizer.zero_grad()
-    return terms
-
-
-def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
-    """Train `model` and save it in `out`, continuing from whatever `out` already holds."""
-    if checkpoint.is_finished(out):
-        return checkpoint.load_weights(model, out)
-    optimizer = make_optimizer(model, settings)
-    start = checkpoint.load_checkpoint(model, optimizer, out)
-    per_epoch, total = count_steps(len(data.train), settings)
-    loss = parallel.distribute(model.train())
-    leader = parallel.rank() == 0  # only one process validates and writes
+def fit(model: Reasoner, data: Data, settings: Settings, out: Path) -> None:
+    """Train `model` and save it in `out`, continuing from the checkpoint there if there is one."""
+    batches = batches_of(data, settings)
+    update = Step(model.train(), settings)
+    # The data's order, dropout and both schedules follow from the seed and the step, so the step is all we resume.
+    start = checkpoint.load_checkpoint(model, update.optimizer, out)
+    leader = parallel.rank() == 0  # under torchrun, only one process validates and writes
     saved_at = time.monotonic()
+    parallel.say(f"batch {settings.batch_size}, micro-batch {update.gradients.size}, group {settings.group_size}")
 
-    with Monitor(settings, out, start, total) as monitor, parallel.deferred_signals() as received_signal:
-        for step, batch in enumerate(batches(data.train, settings, start), start + 1):
-            lr = learning_rate(step - 1, total, settings)
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            terms = train_step(loss, optimizer, batch, (step - 1) / total, settings)
+    monitor = Monitor(out, start, batches.total, settings.tracker, vars(settings))
+    with monitor, parallel.deferred_signals() as received_signal:
+        for step, batch in enumerate(batches.after(start), start + 1):
+            lr = learning_rate(step - 1, batches.total, settings.lr, settings.warmup, settings.schedule)
+            terms = update(batch, lr)
+            # The terms stay on the device until a log line needs them, so a GPU never waits for Python.
             monitor.record(step, terms, len(batch.whole))
 
-            # Validation is for watching only. The final weights are the ones reported, as in CODI.
-            validate = data.valid and any(step % n == 0 for n in (per_epoch, settings.valid_every or total, total))
-            if validate or step % settings.log_every == 0 or step in (1, total):
-                values = monitor.measure() | {"lr": lr, "epoch": step / per_epoch}
+            # Log, and now and then validate. Validation is for watching only: it decides nothing.
+            last = step == batches.total
+            due = last or step % batches.per_epoch == 0 or is_multiple(step, settings.valid_every)
+            validate = due and bool(data.valid)
+            if validate or last or step == 1 or step % settings.log_every == 0:
+                values = monitor.measure() | {"lr": lr, "epoch": step / batches.per_epoch}
                 if validate and leader:
                     values["valid_accuracy"] = evaluate.summarize(evaluate.predict(model, data.valid))["accuracy"]
-                    if has_thoughts(model) and model.settings.latents:
-                        values |= measure_health(model, data.valid)
+                    values |= measure_health(model, data.valid, settings.group_size)
                 monitor.log(step, values)
 
+            # Save. Ctrl-C and SIGTERM wait for this point, so that the step in progress is not lost.
             signal = received_signal()
             overdue = parallel.anyone(time.monotonic() - saved_at > LONGEST_UNSAVED)
-            if signal or overdue or (step % settings.save_every == 0 and step < total):
-                monitor.check()  # never save weights that a NaN has reached
+            if signal or overdue or (step % settings.save_every == 0 and not last):
+                monitor.check()  # stops on a NaN, so that it never replaces a good checkpoint
                 if leader:
-                    checkpoint.save_checkpoint(model, optimizer, step, out)
+                    checkpoint.save_checkpoint(model, update.optimizer, step, out)
                 parallel.wait()
                 saved_at = time.monotonic()
             if signal:
@@ -132,37 +120,62 @@ def fit(model: Any, data: Data, settings: Settings, out: Path) -> None:
         parallel.wait()
 
 
-def run(settings: Settings) -> None:
-    # All the data comes first, the test sets too: a bad file should cost seconds, not a run.
-    check_tracker(settings)
-    settings, method, out = sources.complete(settings), METHODS[settings.method], Path(settings.out)
-    skipped: Counter[str] = Counter()
-    problems = [problem for source in settings.data for problem in sources.load(source, "train", settings, skipped)]
-    problems = method.select(problems, settings, skipped)
-    valid = sources.load(settings.valid, "valid", settings) if settings.valid else []
-    tests = sources.load_tests(settings.test, settings)
-    data_hash = sources.fingerprint(problems)
-    runs.check_data(settings, data_hash)
+class Step:
+    """One update of the weights."""
 
-    model = build_model(settings)
-    limit = min(settings.max_length, room(settings, model.backbone.max_length))
-    data = Data(tokenize(problems, model.backbone.text, limit, skipped), valid)
-    facts = report.describe_run(model, data, tests, skipped, settings)
+    def __init__(self, model: Reasoner, settings: Settings) -> None:
+        self.model, self.clip = model, settings.clip
+        self.optimizer = make_optimizer(model, settings.weight_decay)
+        self.gradients = Gradients(model, self.forward_and_backward, settings.micro_batch_size or settings.group_size)
 
-    with runs.claim(settings, data_hash, facts) if parallel.rank() == 0 else nullcontext():
-        parallel.wait()
-        method.train(fit, model, data, settings, out)
-        del model, data
-        if parallel.rank() == 0 and tests:
-            # Scored from the saved files, so these are the figures that evaluate.py will give.
-            evaluate.score(evaluate.load_run(out, device=settings.device), tests, out, examples=5)
-    parallel.say(f"The run is in {out}")
+    def forward_and_backward(self, batch: MicroBatch) -> Terms:
+        with self.model.backbone.autocast():  # matrix products in low precision, and all else in float32
+            terms = self.model.loss(batch)  # Eq. 10 and its parts
+        terms["loss"].backward()
+        return terms
+
+    def __call__(self, batch: MicroBatch, lr: float) -> Terms:
+        torch.manual_seed(derive_seed(batch.seed, parallel.rank()))  # for dropout
+        # Calls forward_and_backward on as much of the batch at a time as fits, and adds the gradients up.
+        terms = self.gradients.compute(batch)
+        norm = nn.utils.clip_grad_norm_(self.gradients.parameters, self.clip or math.inf)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        return terms | {"grad_norm": norm / parallel.world()}  # the log adds up the processes' terms
+
+
+def make_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.AdamW:
+    # Weight decay is for matrices. It skips biases and norm gains, as in CODI. Our choice: it also
+    # skips <bot> and <eot>, and the prototypes, whose length means nothing.
+    decayed: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            (decayed if parameter.ndim > 1 and not name.endswith("prototypes") else others).append(parameter)
+    groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": others, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def learning_rate(step: int, total: int, peak: float, warmup: float, schedule: str) -> float:
+    """A linear warm-up over the fraction `warmup` of the steps, then half a cosine down to 0. Steps count from 0."""
+    warmup_steps = math.ceil(warmup * total)
+    if step < warmup_steps:
+        return peak * (step + 1) / warmup_steps
+    if schedule == "constant":
+        return peak
+    return peak * (1 + math.cos(math.pi * (step - warmup_steps) / (total - warmup_steps))) / 2
+
+
+def is_multiple(step: int, interval: int) -> bool:
+    """An interval of 0 means never."""
+    return interval > 0 and step % interval == 0
 
 
 def main(arguments: list[str] | None = None) -> None:
     with one_line_errors(out_of_memory="lower --micro-batch-size or add --recompute, and add --resume"):
-        settings = runs.resolve(parse_flags(arguments))
-        with parallel.process_group(choose_device(settings)):
+        settings = folder.resolve(parse_flags(arguments))
+        with parallel.process_group(choose_device(settings.device)):
             run(settings)
 
 

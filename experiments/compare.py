@@ -11,6 +11,7 @@ import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-import analyze
-import checkpoint
-import runs
-import sources
-import train
-from config import Parser, Settings, make_settings, parse_flags, positive
-from errors import UserError, one_line_errors
-from evaluate import load_run
-from presets import METHOD_DEFAULTS
+from pmps import train
+from pmps.analysis import probes
+from pmps.data import sources
+from pmps.errors import UserError, one_line_errors
+from pmps.flags import Parser, parse_flags, positive
+from pmps.methods import METHODS
+from pmps.run import checkpoint, files, folder
+from pmps.run.models import load_model
+from pmps.settings import Settings, make_settings
 
 
 def methods(*names: str) -> dict[str, dict[str, Any]]:
@@ -36,7 +37,7 @@ def methods(*names: str) -> dict[str, dict[str, Any]]:
 SETS: dict[str, dict[str, dict[str, Any]]] = {
     "main": methods("no-cot", "cot", "codi", "pmps"),
     "pair": methods("codi", "pmps"),
-    "baselines": methods(*METHOD_DEFAULTS) | {"pccot-process": {"method": "pccot", "proto_weight": 0.5}},
+    "baselines": methods(*METHODS) | {"pccot-process": {"method": "pccot", "proto_weight": 0.5}},
     "ablations": methods("pmps")
     | {f"no-{part}": {part: False} for part in ("l2c", "c2l", "psa", "prototypes")}
     | {"after-projection": {"after_projection": True}, "detach-teacher": {"detach_teacher": True}},
@@ -65,11 +66,14 @@ def steps_to_reach(metrics: list[dict[str, Any]], accuracy: float) -> int | None
 
 def plan(settings: Settings) -> Settings:
     """Refuse to pass off a run made with other flags as this one."""
-    settings, out = sources.complete(settings), Path(settings.out)
+    settings, out = (
+        replace(settings, **sources.complete(settings.data, settings.valid, settings.test)),
+        Path(settings.out),
+    )
     if not settings.test:
         raise UserError("there is nothing to compare on: give --test or --valid")
-    if runs.has_progress(out):
-        runs.check_settings(out, vars(settings), also=("data", "test"))
+    if folder.has_progress(out):
+        folder.check_settings(out, vars(settings), also=("data", "test"))
     return settings
 
 
@@ -81,22 +85,24 @@ def finish(settings: Settings, threads: int) -> dict[str, Any]:
         out.mkdir(parents=True, exist_ok=True)
         with (out / "log.txt").open("a", encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
             train.run(settings)
-        tests = sources.load_tests(settings.test, settings)
+        tests = sources.load_tests(settings.test, settings.columns)
         scores = {name: json.loads((out / "eval" / f"{name}.json").read_bytes()) for name in tests}
         result = {f"{name}, %": 100 * score["accuracy"] for name, score in scores.items()}
         result["length"] = next(iter(scores.values()))["mean_length"]
-        if found := analyze.measure(load_run(out, device=settings.device), next(iter(tests.values()))):
+        if found := probes.measure(
+            load_model(out, device=settings.device), next(iter(tests.values())), settings.group_size
+        ):
             result |= {f"{kind}, %": 100 * found["accuracy"][kind] for kind in ("swapped", "zeroed")}
             result |= {
                 "cosine of h": found["before_projection"]["mean"],
                 "cosine of z": found["after_projection"]["mean"],
             }
             result["rank of h"] = found["before_projection"]["effective_rank"]
-        result[STEPS] = steps_to_reach(runs.read_metrics(out), 0.9)
+        result[STEPS] = steps_to_reach(files.read_metrics(out), 0.9)
         # Processor time is not inflated by the runs alongside, but says nothing about a GPU.
-        clock = "cpu_seconds" if runs.read_config(out)["hardware"]["device"] == "cpu" else "seconds"
-        result[f"training {clock.replace('cpu_', 'CPU ')}"] = sum(row[clock] for row in runs.read_metrics(out))
-        runs.write_json(out / "result.json", result)
+        clock = "cpu_seconds" if folder.read_config(out)["hardware"]["device"] == "cpu" else "seconds"
+        result[f"training {clock.replace('cpu_', 'CPU ')}"] = sum(row[clock] for row in files.read_metrics(out))
+        files.write_json(out / "result.json", result)
         print(f"finished {out}", flush=True)
     return json.loads((out / "result.json").read_bytes())
 
@@ -119,7 +125,7 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
 
 
 def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
-    from plots import grid
+    from pmps.analysis.plots import grid
 
     figure, ((axis,),) = grid(1, 1, 6, 1 + 0.35 * len(results))
     column = next(iter(next(iter(results.values()))[0]))
@@ -154,7 +160,7 @@ def main(arguments: list[str] | None = None) -> None:
             done = dict(zip(plans, pool.map(finish, plans.values(), threads), strict=True))
         for chosen in args.sets:
             results = {name: [done[name, seed] for seed in args.seeds] for name in SETS[chosen]}
-            runs.write_atomically(out / f"{chosen}.md", table(results))
+            files.write_atomically(out / f"{chosen}.md", table(results))
             plot(results, out / f"{chosen}.png")
             print(f"\n{out / chosen}.md\n{table(results)}")
 

@@ -29,23 +29,23 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-import torch
-
-import evaluate
 import sources
-import train
+import torch
 from backbone import Backbone
 from config import Parser, Settings, add_flags, make_settings, positive
 from data import Data, Text, batches, tokenize
 from errors import one_line_errors
 from experiments.plain import PlainStep
-from experiments.stand_ins import random_problems, save_random_gpt2
 from hardware import choose_device, choose_precision
 from loading import add_lora, load_pretrained, merge_lora
 from methods import METHODS, build_model
-from model import PMPS
 from parallel import distribute
 from problems import Problem
+
+import evaluate
+import train
+from experiments.stand_ins import random_problems, save_random_gpt2
+from model import PMPS
 
 PAPER_ROWS, PAPER_EPOCHS = 385_620, 40
 PARTS = ("train", "answer", "startup", "methods")

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from problems import Problem
+from pmps.data.problems import Problem
 
 
 def save_random_gpt2(folder: Path) -> None:

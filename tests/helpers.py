@@ -4,17 +4,20 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-import train
-from config import make_settings
-from data import Batch, add_terms, micro_batches, tokenize
-from loading import wrap
-from methods import METHODS
-from problems import Problem
+from pmps import train
+from pmps.data.batches import MicroBatch
+from pmps.data.problems import Problem
+from pmps.data.tokens import tokenize
+from pmps.engine import loading
+from pmps.engine.gradients import Gradients
+from pmps.run.models import build_model
+from pmps.settings import make_settings
 
 ROOT = Path(__file__).parents[1]
 ARCHITECTURES = ["gpt2", "llama", "qwen2", "qwen3"]
@@ -66,12 +69,15 @@ def make_model(architecture="gpt2", **changes):
     """A small model with non-zero LoRA, in eval mode."""
     small = {"latents": 3, "lora_rank": 4, "lora_alpha": 8, "batch_size": 8, "group_size": 2, "prototype_dim": 8}
     settings = make_settings(**small | {"precision": "float32", "device": "cpu", "max_answer_tokens": 5} | changes)
-    return stir(METHODS[settings.method].build(wrap(*make_lm(architecture), settings), settings)).eval()
+    with mock.patch.object(loading, "load_pretrained", lambda _: make_lm(architecture)):
+        model = stir(build_model(settings)).eval()
+    model.settings = settings  # for the reference, which must not take them from the code under test
+    return model
 
 
 def make_batch(model, problems=PROBLEMS):
     examples = tokenize(problems, model.backbone.text)
-    return Batch(examples, examples, model.settings.group_size, seed=1)
+    return MicroBatch(examples, examples, model.settings.group_size, seed=1, progress=0.3)
 
 
 def gradients(model):
@@ -82,13 +88,14 @@ def gradients(model):
     return found
 
 
-def terms_and_gradients(model, batch, size=100, progress=0.3):
-    terms = {}
-    for part in micro_batches(batch, size):
-        part_terms = model.loss(part, progress)
-        part_terms["loss"].backward()
-        add_terms(terms, part_terms)
-    return {name: torch.as_tensor(value).detach() for name, value in terms.items()}, gradients(model)
+def terms_and_gradients(model, batch, size=100):
+    def backward(part):
+        with model.backbone.autocast():
+            terms = model.loss(part)
+        terms["loss"].backward()
+        return terms
+
+    return Gradients(model, backward, size).compute(batch), gradients(model)
 
 
 def assert_matches(model, batch, expected, size=100):
@@ -106,7 +113,11 @@ def close(actual, expected, tolerance=1e-5):
 
 
 def write_problems(path, problems=PROBLEMS):
-    path.write_text("".join(f"{p.question}||{' '.join(p.steps)} #### {p.answer}\n" for p in problems), "utf-8")
+    if path.suffix == ".jsonl":
+        lines = [json.dumps({"question": p.question, "steps": p.steps, "answer": p.answer}) for p in problems]
+    else:
+        lines = [f"{p.question}||{' '.join(p.steps)} #### {p.answer}" for p in problems]
+    path.write_text("\n".join(lines) + "\n", "utf-8")
     return path
 
 

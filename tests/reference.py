@@ -80,11 +80,18 @@ class Plain:
         self.lm = backbone.lm
 
     def __enter__(self):
+        """Take the engine's attention, and its forward for the layers and for LoRA, out of the model."""
+        self.attention = self.lm.config._attn_implementation
         self.lm.set_attn_implementation("eager")
+        self.forwards = {
+            module: vars(module).pop("forward") for module in self.lm.modules() if "forward" in vars(module)
+        }
         return self
 
     def __exit__(self, *_):
-        self.lm.set_attn_implementation("packed")
+        self.lm.set_attn_implementation(self.attention)
+        for module, forward in self.forwards.items():
+            module.forward = forward
 
     def embed(self, ids):
         return self.lm.get_input_embeddings()(torch.tensor(list(ids), dtype=torch.long))
@@ -109,7 +116,7 @@ class Plain:
         return [*prefix, *latents, model.eot[None]], torch.cat(states), torch.cat(latents)
 
 
-def step_terms(model, examples, progress, first_level=0):
+def step_terms(model, examples, progress, first_level=0, level=-1):
     """Eq. 1 and 10 for a whole optimiser batch."""
     s = model.settings
     student_ce = teacher_ce = 0
@@ -122,9 +129,9 @@ def step_terms(model, examples, progress, first_level=0):
             student_ce = student_ce + ce
             ce, teacher = plain.cross_entropy([plain.embed(e.question)], [*cot, *e.answer])
             teacher_ce = teacher_ce + ce
-            states = student[-1, len(e.question) + 1 :][: s.latents]  # h_1 .. h_Nl: the positions after <bot>
+            states = student[level, len(e.question) + 1 :][: s.latents]  # h_1 .. h_Nl: the positions after <bot>
             anchor = e.anchor - len(e.answer)
-            chain = teacher[-1, len(e.question) : len(e.question) + len(cot)]
+            chain = teacher[level, len(e.question) : len(e.question) + len(cot)]
             rows.append(
                 {
                     "student": student[first_level:, anchor],

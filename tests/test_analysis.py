@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-import analyze
-import probes
 from experiments import compare
-from problems import Problem
+from pmps import analyze, evaluate
+from pmps.analysis import probes
+from pmps.data.problems import Problem
+from pmps.data.tokens import tokenize
 
 from helpers import PROBLEMS, flags, make_model, read_json, run_training
 
@@ -24,10 +25,11 @@ def test_feeding_a_questions_own_latents_gives_its_own_answer(method, monkeypatc
     model = make_model(method=method, latents=4)
     for name, parameter in model.projection.named_parameters():  # or its biases make every question's latents alike
         parameter.data *= 0 if "bias" in name else 5
-    answers = model.generate([problem.question for problem in PROBLEMS])
+    answers = evaluate.generate(model, [problem.question for problem in PROBLEMS])
     problems = [Problem(p.question, (), answer.text) for p, answer in zip(PROBLEMS, answers, strict=True)]
+    examples = tokenize(problems, model.backbone.text)
     monkeypatch.setattr(probes, "is_correct", lambda output, problem: output == problem.answer)
-    accuracy = probes.interventions(model, problems, probes.collect(model, problems)[1])
+    accuracy = probes.interventions(model, examples, probes.collect(model, [e.question for e in examples])[1])
     assert accuracy["own"] == 1 and accuracy["zeroed"] < 1 and accuracy["swapped"] < 1
 
 

@@ -10,19 +10,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import checkpoint
-import evaluate
-import train
-from baselines import colar, colar_rl, latent_sft, sim_cot
-from baselines.stages import Stage
-from config import make_settings
-from data import Data, tokenize
-from errors import UserError
-from loading import wrap
-from methods import METHODS, build_model
-from model import PMPS
-from problems import Problem
-from toy import toy_split
+from pmps import evaluate, train
+from pmps.baselines import colar, colar_rl
+from pmps.data.batches import Data
+from pmps.data.problems import Problem
+from pmps.data.toy import toy_split
+from pmps.engine import packing
+from pmps.errors import UserError
+from pmps.methods import METHODS
+from pmps.model import PMPS, pad
+from pmps.run import checkpoint, report
+from pmps.run.stages import divide
 
 import reference
 from helpers import (
@@ -33,22 +31,17 @@ from helpers import (
     flags,
     losses,
     make_batch,
-    make_lm,
     make_model,
+    read_json,
     read_lines,
     run_training,
     terms_and_gradients,
+    write_problems,
 )
 
 
 @pytest.fixture(autouse=True)
-def small_second_models(monkeypatch):
-    """SIM-CoT and Latent-SFT load a second model by name. For `gpt2`, give them a small one."""
-    for module in (sim_cot, latent_sft):
-        real = module.load_backbone
-        monkeypatch.setattr(
-            module, "load_backbone", lambda s, real=real: wrap(*make_lm("gpt2"), s) if s.model == "gpt2" else real(s)
-        )
+def few_rollouts(monkeypatch):
     monkeypatch.setattr(colar_rl, "QUESTIONS", 2)
 
 
@@ -60,8 +53,13 @@ def make(method, architecture="gpt2", **changes):
     return model, make_batch(model)
 
 
-def enter(model, batch, level):
-    return model.enter(Stage("", level, model.settings), Data(batch.examples, []))
+def enter(model, batch, stage):
+    model.enter(stage)
+    return model.stage_data(Data(batch.examples, []), 0)
+
+
+def plan(model, examples, total):
+    return [(stage.name, stage.changes["max_steps"]) for stage in divide(model.stages(examples), total)]
 
 
 def mean_cross_entropy(plain, rows):
@@ -79,39 +77,45 @@ def assert_text_layout(model, batch, row):
 
 
 def test_cot_learns_the_whole_chain_and_no_cot_none_of_it():
-    assert_text_layout(*make("cot"), lambda e: (e.question, e.chain + e.answer))
+    assert_text_layout(*make("cot"), lambda e: (e.question, e.solution + e.answer))
     assert_text_layout(*make("no-cot"), lambda e: (e.question, e.answer))
 
 
 def test_icot_removes_tokens_from_the_left_and_keeps_both_separators(monkeypatch):
     model, batch = make("icot")
     eos = array("i", [model.backbone.text.eos])
-    enter(model, batch, 5)
+    enter(model, batch, "removed5")
     example = batch.examples[2]
     extra = Counter(
-        len(example.chain) - 5 + 1 + len(example.answer) - len(model.target(example, s)) for s in range(3000)
+        len(example.solution) - 5 + 1 + len(example.answer) - len(model.target(example, s)) for s in range(3000)
     )
     assert min(extra) == 0 and 1 - extra[0] / 3000 == pytest.approx(math.exp(-4), abs=0.008)
-    monkeypatch.setattr("baselines.icot.SMOOTHING", 1e9)
-    assert_text_layout(model, batch, lambda e: (e.question + eos, e.chain[5:] + eos + e.answer))
-    enter(model, batch, 39)
+    monkeypatch.setattr("pmps.baselines.icot.SMOOTHING", 1e9)
+    assert_text_layout(model, batch, lambda e: (e.question + eos, e.solution[5:] + eos + e.answer))
+    enter(model, batch, "internalised")
     assert_text_layout(model, batch, lambda e: (e.question + eos, eos + e.answer))
 
 
 def test_icot_removes_eight_tokens_an_epoch_up_to_39():
     model, batch = make("icot", epochs=10)
-    long = batch.examples[0]._replace(chain=array("i", [1] * 60))
-    stages = model.stages(Data([long] * 8 * 16, []))
-    assert [(s.level, s.settings.max_steps) for s in stages] == [(s, 2) for s in range(39)] + [(39, 82)]
-    few = model.stages(Data([long], []))  # one batch an epoch: it jumps eight at a time
-    assert [s.level for s in few] == [4, 11, 20, 27, 36, 39] and sum(s.settings.max_steps for s in few) == 10
+    long = batch.examples[0]._replace(solution=array("i", [1] * 60))
+    assert plan(model, [long], 160) == [(f"removed{s}", 2) for s in range(39)] + [("internalised", 82)]
+    few = plan(model, [long], 10)  # one batch an epoch: it jumps eight at a time
+    assert few == [(f"removed{s}", 1) for s in (4, 11, 20, 27, 36)] + [("internalised", 5)]
+
+
+@pytest.mark.parametrize(("epochs", "total", "last"), [(2, 195, 39), (1, 3, 1), (1, 1, 1)])
+def test_a_short_icot_run_still_ends_without_a_chain(epochs, total, last):
+    model, batch = make("icot", epochs=epochs)
+    stages = plan(model, [batch.examples[0]._replace(solution=array("i", [1] * 60))], total)
+    assert stages[-1] == ("internalised", last) and sum(steps for _, steps in stages) == total
 
 
 @pytest.mark.parametrize(("level", "latents", "kept_from"), [(1, 2, 1), (2, 4, 2), (3, 4, 99)])
 def test_coconut_trades_each_step_for_two_raw_states(level, latents, kept_from):
     model, batch = make("coconut")
     assert torch.equal(model.bot, model.backbone.table[model.backbone.text.ids("<<")[0]])
-    enter(model.double(), batch, level)
+    enter(model.double(), batch, f"level{level}")
     with reference.Plain(model.backbone) as plain:
         thoughts = [plain.think(model, e.question, latents) for e in batch.examples]
         assert all(torch.equal(states, inputs) for _, states, inputs in thoughts)
@@ -122,11 +126,12 @@ def test_coconut_trades_each_step_for_two_raw_states(level, latents, kept_from):
 
 def test_coconut_starts_as_cot_and_restarts_its_optimiser_every_epoch():
     model, batch = make("coconut", latents=6)
-    stages = model.stages(Data(batch.examples * 8, []))
-    assert [s.level for s in stages] == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3] + [4] * 8
-    assert {s.settings.max_steps for s in stages} == {7}
-    enter(model, batch, 0)
-    assert_text_layout(model, batch, lambda e: (e.question, e.chain + e.answer))
+    assert plan(model, batch.examples, 140) == [
+        (f"level{k}", 7) for k in [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3] + [4] * 8
+    ]
+    assert not hasattr(model, "teacher")
+    enter(model, batch, "level0")
+    assert_text_layout(model, batch, lambda e: (e.question, e.solution + e.answer))
 
 
 def test_sim_cot_decodes_each_step_from_its_latent_alone():
@@ -159,8 +164,8 @@ def test_pccot_with_as_many_iterations_as_latents_is_the_sequential_model(weight
 @pytest.mark.parametrize("iterations", [0, 2])
 def test_pccot_settles_one_more_latent_per_iteration(iterations):
     model, batch = make("pccot", iterations=iterations)
-    questions = [e.question for e in batch.examples]
-    parallel, sequential = model.think(questions).latents, PMPS.think(model, questions).latents
+    question = model.read_question(*pad([e.question for e in batch.examples], left=True))
+    parallel, sequential = model.think(question).latents, PMPS.think(model, question).latents
     assert [torch.allclose(parallel[:, i], sequential[:, i], atol=1e-5) for i in range(4)] == [
         i < iterations for i in range(4)
     ]
@@ -174,7 +179,7 @@ def test_colar_merges_runs_of_embeddings_and_predicts_the_next(rate, monkeypatch
     text, ce, errors = model.double().backbone.text, [], []
     with reference.Plain(model.backbone) as plain:
         for e in batch.examples:
-            runs = [e.chain[i : i + rate] for i in range(0, len(e.chain), rate)]
+            runs = [e.solution[i : i + rate] for i in range(0, len(e.solution), rate)]
             runs = [text.ids("#"), *runs, text.ids("#"), *([token] for token in e.answer)]
             vectors = torch.stack([plain.embed(run).sum(0) / math.sqrt(len(run)) for run in runs])
             logits, levels = plain.run(plain.embed(e.question + text.ids(f" Thinking speed: {rate}")), vectors)
@@ -197,7 +202,7 @@ def test_grpo_scores_the_actions_that_were_drawn_and_moves_towards_reward(monkey
     model, batch = make("colar")
     verdicts = iter([True, False, False, False] * 4)
     monkeypatch.setattr(colar_rl, "is_correct", lambda *_: next(verdicts))
-    examples = enter(model, batch, colar.REINFORCED).train
+    examples = enter(model, batch, "rl").train
     rollouts, text = model.rollouts, model.backbone.text
     assert [r.advantage for r in rollouts[:2]] == pytest.approx([0.75 / 0.46291, -0.25 / 0.46291], abs=1e-4)
 
@@ -211,11 +216,11 @@ def test_grpo_scores_the_actions_that_were_drawn_and_moves_towards_reward(monkey
 
     batch = dataclasses.replace(batch, examples=examples, whole=examples)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
-    before = model.loss(batch, 0.0)
+    before = model.loss(batch)
     assert before["loss"].item() == pytest.approx(-sum(r.advantage * len(r.old) for r in rollouts) / 32 / 16, abs=1e-5)
     before["loss"].backward()
     optimizer.step()
-    assert model.loss(batch, 0.0)["loss"] < before["loss"]
+    assert model.loss(batch)["loss"] < before["loss"]
 
     # Once every ratio is past the clip on its favourable side, nothing is left to gain.
     model.rollouts = [r._replace(old=r.old - 5 * np.sign(r.advantage)) for r in rollouts]
@@ -225,7 +230,7 @@ def test_grpo_scores_the_actions_that_were_drawn_and_moves_towards_reward(monkey
 
 def test_latent_sft_encodes_without_earlier_marks_and_decodes_each_segment_from_its_latent():
     model, batch = make("latent-sft", compression=3)
-    enter(model.double(), batch, latent_sft.BOTH)
+    enter(model.double(), batch, "both")
     total = count = 0
     with reference.Plain(model.backbone) as plain, reference.Plain(model.encoder) as encoder:
         for e in batch.examples:
@@ -259,12 +264,12 @@ def test_latent_sft_encodes_without_earlier_marks_and_decodes_each_segment_from_
 
 def test_latent_sft_learns_to_generate_its_noisy_targets():
     model, batch = make("latent-sft")
-    enter(model.double(), batch, latent_sft.GENERATOR)
+    enter(model.double(), batch, "generator")
     rows, kl = [], 0
     with reference.Plain(model.backbone) as plain:
         for e in batch.examples:
             ids, noisy = model.targets[e.row][0], model.perturbed(e, batch.seed)
-            assert len(ids) == math.ceil(len(e.chain) / 2)
+            assert len(ids) == math.ceil(len(e.solution) / 2)
             assert not (ids.gather(1, noisy.argmax(1, keepdim=True)) == model.close[0]).any()
             prefix = [plain.embed(e.question + model.open), (model.backbone.table[ids] * noisy[..., None]).sum(1)]
             rows.append((prefix, model.close + e.answer))
@@ -278,8 +283,8 @@ def test_latent_sft_learns_to_generate_its_noisy_targets():
 def test_latent_sft_trains_the_encoder_then_the_decoder_then_both():
     model, batch = make("latent-sft")
     training = []
-    for stage in model.stages(Data(batch.examples * 8, [])):
-        enter(model, batch, stage.level)
+    for stage in model.stages(batch.examples):
+        enter(model, batch, stage.name)
         training.append({name.split(".")[0] for name, p in model.named_parameters() if p.requires_grad})
     assert training == [{"encoder", "compress"}, {"backbone"}, {"encoder", "compress", "backbone"}, {"backbone"}]
 
@@ -290,34 +295,36 @@ def test_methods_that_need_steps_refuse_prose(method, tmp_path):
     with pytest.raises(SystemExit, match="needs step boundaries"):
         run_training(tmp_path / "run", tmp_path / "prose.txt", "--method", method)
     skipped, prose = Counter(), Problem("?", ("Text.",), "1", prose=True)
-    assert METHODS[method].select([*PROBLEMS, prose], make_settings(method=method), skipped) == PROBLEMS
+    assert report.usable_problems([*PROBLEMS, prose], method, skipped) == PROBLEMS
     assert skipped == {"prose without step boundaries": 1}
     with pytest.raises(UserError):
-        METHODS[method].select([PROBLEMS[3]], make_settings(method=method), skipped)
+        report.usable_problems([PROBLEMS[3]], method, skipped)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES[:2])
 @pytest.mark.parametrize("method", METHODS)
-def test_an_answer_is_the_same_alone_and_in_a_batch(method, architecture):
+def test_an_answer_is_the_same_alone_and_in_a_batch(method, architecture, monkeypatch):
     model, _ = make(method, architecture)
     if method in ("colar", "latent-sft"):  # make the closing token likely, so that rows stop at different times
         closing = model.marker[0] if method == "colar" else model.close[0]
         lift = F.one_hot(torch.tensor(closing), len(model.backbone.table)) * (4.5 if method == "colar" else 2.0)
-        model.backbone.lm.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + lift)
+        model.backbone.frozen_output.register_forward_hook(lambda _, __, logits: logits + lift)
     questions = [problem.question for problem in PROBLEMS]
-    answers = model.generate(questions)
-    assert answers == [model.generate([question])[0] for question in questions] and len(set(answers)) > 1
+    answers = evaluate.generate(model, questions)
+    assert answers == evaluate.generate(model, questions, batch_size=1) and len(set(answers)) > 1
+    monkeypatch.setattr(packing, "SMALL_BLOCK", 0)
+    assert answers == evaluate.generate(model, questions)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_batch_without_chains_trains_in_every_stage(method):
     model, _ = make(method, precision="bfloat16")
     data = Data(make_batch(model, [PROBLEMS[3]]).examples, [])
-    for stage in model.stages(data) if hasattr(model, "stages") else [None]:
+    for stage in model.stages(data.train) or [None]:
         if stage:
-            model.enter(stage, data)
+            enter(model, make_batch(model, [PROBLEMS[3]]), stage.name)
         with torch.autocast("cpu", torch.bfloat16):
-            loss = model.loss(make_batch(model, [PROBLEMS[3]]), 0.0)["loss"]
+            loss = model.loss(make_batch(model, [PROBLEMS[3]]))["loss"]
         loss.backward()
         assert loss.isfinite() and all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
 
@@ -333,7 +340,7 @@ def test_every_method_survives_interruption_resume_and_evaluation(extra, folder,
     extra += ["--latents", 2] * (extra[1] not in ("cot", "no-cot", "icot"))
     whole = run_training(tmp_path / "whole", data, *extra, model=folder)
 
-    step, calls = train.train_step, []
+    step, calls = train.Step.__call__, []
 
     def failing(*arguments):
         calls.append(1)
@@ -341,7 +348,7 @@ def test_every_method_survives_interruption_resume_and_evaluation(extra, folder,
             raise KeyboardInterrupt
         return step(*arguments)
 
-    monkeypatch.setattr(train, "train_step", failing)
+    monkeypatch.setattr(train.Step, "__call__", failing)
     pieces = tmp_path / "pieces"
     for _ in range(5):
         try:
@@ -360,8 +367,7 @@ def test_every_method_survives_interruption_resume_and_evaluation(extra, folder,
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_overfits_16_examples(method, tmp_path):
-    problems = toy_split("test")[:16]
-    settings = make_settings(model="tiny", method=method, batch_size=16, max_steps=600, out=str(tmp_path))
-    model = build_model(settings)
-    METHODS[method].train(train.fit, model, Data(tokenize(problems, model.backbone.text), []), settings, tmp_path)
-    assert evaluate.summarize(evaluate.predict(model, problems))["accuracy"] == 1
+    data = write_problems(tmp_path / "rows.jsonl", toy_split("test")[:16])
+    flags = f"--model tiny --method {method} --batch-size 16 --max-steps 600".split()
+    train.main([*flags, "--data", str(data), "--test", str(data), "--out", str(tmp_path / "run")])
+    assert read_json(tmp_path / "run/eval/rows.json")["accuracy"] == 1

@@ -3,7 +3,6 @@
 import copy
 import math
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diagnostics import prototype_health
-from prototypes import PrototypeHead, cross_prediction_loss, matching
-from psa import annealed_alpha, positional_bias
-from sinkhorn import sinkhorn
+from pmps.engine.objective import prototype_health
+from pmps.model import Assignment
+from pmps.prototypes import PrototypeHead, cross_prediction_loss, matching
+from pmps.psa import annealed_alpha, positional_bias
+from pmps.sinkhorn import sinkhorn
 
 import reference
 from helpers import ROOT, close, gradients
@@ -161,7 +161,7 @@ def test_each_direction_trains_the_other_side():
 def test_collapse_shows_in_the_health_figures():
     mask = torch.ones(4, 3, dtype=torch.bool)
     same, spread = torch.eye(6)[0].expand(4, 3, 6), torch.eye(6).repeat(2, 1).view(4, 3, 6)
-    collapsed, healthy = (prototype_health(scores, scores, sinkhorn(scores), mask) for scores in (same, spread))
+    collapsed, healthy = (prototype_health(Assignment(s, s, sinkhorn(s), sinkhorn(s)), mask) for s in (same, spread))
     assert (collapsed["prototype_usage"], collapsed["code_entropy"]) == pytest.approx((1 / 6, math.log(6)))
     assert (healthy["prototype_usage"], healthy["code_entropy"]) == pytest.approx((1, 0), abs=1e-5)
 
@@ -185,21 +185,6 @@ def test_a_concept_file_works_alone(name, call, tmp_path):
     shutil.copy(ROOT / f"{name}.py", tmp_path)
     code = f"from {name} import *; print({call}.shape[-1])"
     assert subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path).strip() == b"3"
-
-
-def test_the_readme_snippet_trains_both_sides():
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    torch.manual_seed(0)
-    latents, teacher = torch.randn(4, 6, 768, requires_grad=True), torch.randn(4, 20, 768, requires_grad=True)
-    column = torch.arange(20)
-    mask = (column >= torch.tensor([[3], [7], [5], [9]])) & (column < torch.tensor([[9], [15], [5], [10]]))
-    names = {"latent_states": latents, "teacher_states": teacher, "cot_mask": mask, "step": 3, "total_steps": 10}
-    names["loss"] = torch.zeros(())
-    exec(snippet, names)
-    names["loss"].backward()
-    assert latents.grad.abs().sum(-1).all() and teacher.grad[mask].abs().sum(-1).all()
-    assert not teacher.grad[~mask].any()
-    assert names["head"].prototypes.grad.any()
 
 
 def test_the_integer_masks_of_tokenizers_work_too():

@@ -9,9 +9,8 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-import checkpoint
-import evaluate
-import train
+from pmps import evaluate, train
+from pmps.run import checkpoint
 
 from helpers import ONE_THREAD, ROOT, close, flags, losses, read_lines, run_training, write_problems
 
@@ -22,7 +21,8 @@ LONG = ["--max-steps", 12, "--save-every", 4, "--latents", 2, "--lora-rank", 4, 
 SABOTAGED = """
 import os, sys
 sys.path.insert(0, {root!r})
-import parallel, train
+from pmps import train
+from pmps.run import checkpoint, parallel
 real, calls = {target}, []
 def wrapper(*arguments):
     calls.append(1)
@@ -67,10 +67,10 @@ def assert_resumes_to(whole, out):
 @pytest.mark.parametrize(
     ("target", "call", "number", "saved", "status"),
     [
-        ("train.train_step", 7, 9, 4, -9),
+        ("train.Step.__call__", 7, 9, 4, -9),
         ("os.fsync", 3, 9, 4, -9),  # config.json, step 4, step 8
-        ("train.train_step", 7, 15, 7, 143),
-        ("train.train_step", 3, 2, 3, 130),
+        ("train.Step.__call__", 7, 15, 7, 143),
+        ("train.Step.__call__", 3, 2, 3, 130),
     ],
     ids=["SIGKILL in a step", "SIGKILL in a save", "SIGTERM", "Ctrl-C"],
 )
@@ -119,7 +119,7 @@ def test_torchrun_resumes_to_the_same_losses(number, saved, folder, data, tmp_pa
     whole, out = tmp_path / "whole", tmp_path / "run"
     assert torchrun(ROOT / "train.py", flags(whole, data, *LONG, model=folder)).returncode == 0
     assert torchrun(
-        sabotaged(tmp_path, "train.train_step", 7, number), flags(out, data, *LONG, model=folder)
+        sabotaged(tmp_path, "train.Step.__call__", 7, number), flags(out, data, *LONG, model=folder)
     ).returncode
     assert load_file(out / checkpoint.CHECKPOINT)["step"] == saved
     assert torchrun(ROOT / "train.py", ["--resume", "--out", str(out)]).returncode == 0

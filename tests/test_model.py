@@ -1,20 +1,20 @@
 """The efficient step against the plain one, and the properties of the backbone beneath it."""
 
 import contextlib
-import dataclasses
 
 import pytest
 import torch
 
-import train
-from config import make_settings
-from data import Text, batches, micro_batches, tokenize
-from dropout import dropout
-from errors import UserError
-from experiments.plain import PlainStep
-from loading import merge_lora, wrap
-from parallel import distribute
-from problems import Problem
+from pmps import evaluate, train
+from pmps.data.batches import Batches
+from pmps.data.problems import Problem
+from pmps.data.tokens import Text, tokenize
+from pmps.engine import loading, packing
+from pmps.engine.dropout import dropout
+from pmps.engine.loading import set_precision
+from pmps.engine.objective import pad_examples
+from pmps.errors import UserError
+from pmps.model import encode_answer
 
 import reference
 from helpers import (
@@ -66,19 +66,31 @@ def test_every_variant_equals_the_plain_reference(changes):
     assert_matches(model, batch, reference.step_terms(model, batch.examples, 0.3), size=4)
 
 
-def test_the_benchmarks_padded_step_has_the_same_objective():
-    model = make_model().double()
-    batch = make_batch(model)
-    with reference.Plain(model.backbone):
-        expected = PlainStep(model).loss(batch, 0.3)
-    assert_matches(model, batch, {"loss": expected["loss"]})
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_rows_split_into_blocks_give_the_same_step(architecture, monkeypatch):
+    monkeypatch.setattr(packing, "SMALL_BLOCK", 0)
+    model = make_model(architecture).double()
+    long = [Problem("x" * 150, ("<<1+1=2>>", "<<2+1=3>>"), "3"), Problem("Long?", ("y" * 180, "z"), "1")]
+    batch = make_batch(model, [*PROBLEMS[:3], *long, *PROBLEMS[3:]])
+    assert len(model.think_about([e.question for e in batch.examples]).past.keys_values) > 1
+    assert_matches(model, batch, reference.step_terms(model, batch.examples, 0.3))
+
+
+@pytest.mark.parametrize("changes", [{}, {"prototypes": False}, {"method": "pccot", "iterations": 3}], ids=str)
+def test_groups_batched_into_one_call_equal_the_plain_reference(changes, monkeypatch):
+    model, real, calls = make_model(**changes).double(), torch.vmap, []
+    monkeypatch.setattr(torch, "vmap", lambda function: calls.append(function) or real(function))
+    batch = make_batch(model, [*PROBLEMS[:3], PROBLEMS[0], PROBLEMS[3], PROBLEMS[6], *PROBLEMS[4:6]])
+    expected = reference.step_terms(model, batch.examples, 0.3, first_level=int("method" in changes))
+    assert_matches(model, batch, expected)
+    assert calls
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_recomputation_keeps_the_gradient_even_with_dropout(architecture):
     results, saved = [], []
     for recompute in (False, True):
-        model, sizes = make_model(architecture, recompute=recompute).train(), []
+        model, sizes = make_model(architecture, method="codi", recompute=recompute).train(), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
             results.append(terms_and_gradients(model, make_batch(model)))
         saved.append(sum(sizes))
@@ -100,19 +112,18 @@ def test_short_chains_and_single_examples_are_finite(chosen):
 )
 def test_the_anchor_comes_from_the_tokenizer(architecture, answer, anchor):
     text = Text(make_tokenizer(architecture))
-    ids, index = text.answer(answer)
+    ids, index = encode_answer(answer, text.tokenizer)
     assert text.decode([ids[index]]) == anchor
     assert text.decode(ids[index + 1 :]).strip() == answer
-    assert ids[: len(text.prompt)] == text.prompt and ids[-1] == text.eos
+    assert ids[: len(text.prompt)] == list(text.prompt) and ids[-1] == text.eos
 
 
 def test_teacher_and_student_anchors_hold_the_same_token():
     model = make_model("llama")  # its first level is the token's embedding alone
     batch = make_batch(model)
-    thoughts = model.think([example.question for example in batch.examples])
     expected = model.backbone.embed(torch.tensor([e.answer[e.anchor] for e in batch.examples]))
-    for role in (model.student, model.teacher):
-        close(role(batch, thoughts)[1].levels[0], expected, 0)
+    for role in model.roles(pad_examples(batch.examples))[1:]:
+        close(role.at_anchor[:, 0], expected, 0)
 
 
 def test_the_teacher_lacks_the_last_step_and_only_the_question_opens_with_bos():
@@ -126,7 +137,7 @@ def test_the_teacher_lacks_the_last_step_and_only_the_question_opens_with_bos():
 def test_a_special_tokens_name_stays_text():
     text = Text(make_tokenizer("gpt2"))
     (example,) = tokenize([Problem("a <|endoftext|> b", ("<|endoftext|>",), "<|endoftext|>")], text)
-    assert text.eos not in example.question + example.chain + example.answer[:-1]
+    assert text.eos not in example.question + example.solution + example.answer[:-1]
     assert text.decode(example.question) == "a <|endoftext|> b"
 
 
@@ -136,8 +147,9 @@ def test_no_work_is_done_twice():
     read, scored = [], []
     lm = model.backbone.lm.get_base_model()
     lm.transformer.h[0].register_forward_hook(lambda _, inputs, __: read.append(inputs[0].shape[1]))
-    lm.lm_head.register_forward_hook(lambda _, inputs, __: scored.append(len(inputs[0])))
-    model.loss(batch, 0.0)
+    output, real = model.backbone.frozen_output, model.backbone.frozen_output.cross_entropy
+    output.cross_entropy = lambda states, targets: scored.append(len(states)) or real(states, targets)
+    model.loss(batch)
     assert len(read) == 3 + 2  # the question, all latents but the last, the student's answer, the teacher
     assert sum(read) == batch.count(lambda e: len(e.question) + 3 + 2 + len(e.cot) + 2 * (len(e.answer) - 1))
     assert sum(scored) == batch.count(lambda e: len(e.cot) + 2 * len(e.answer))
@@ -148,13 +160,13 @@ def test_a_step_never_reads_from_the_device(architecture, monkeypatch):
     # Tensors on the meta device have no values: reading one, or taking a shape from one, raises.
     model = make_model(architecture).train().to("meta")
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-    terms = train.train_step(distribute(model), optimizer, make_batch(model), 0.5, model.settings)
+    monkeypatch.setattr(train, "make_optimizer", lambda model, _: torch.optim.AdamW(model.parameters()))
+    terms = train.Step(model, model.settings)(make_batch(model), 0.1)
     assert terms["loss"].is_meta and terms["grad_norm"].is_meta and terms["prototype_usage"].is_meta
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_decoding_equals_full_recomputation_alone_and_in_a_batch(architecture):
+def test_decoding_equals_full_recomputation_alone_and_in_a_batch(architecture, monkeypatch):
     model = make_model(architecture)
     text = model.backbone.text
     expected = []
@@ -168,26 +180,28 @@ def test_decoding_equals_full_recomputation_alone_and_in_a_batch(architecture):
     start = len(text.prompt)
     expected = [row[: row.index(text.eos, start) + 1] if text.eos in row[start:] else row for row in expected]
     assert len(set(map(len, expected))) > 1
-    answers = model.generate(QUESTIONS)
-    assert answers == [(text.decode(row), 3 + len(row)) for row in expected]
-    assert answers == [model.generate([question])[0] for question in QUESTIONS]
+    answers = evaluate.generate(model, QUESTIONS)
+    assert answers == [(text.decode(row), 3 + len(row), row[-1] != text.eos, False) for row in expected]
+    assert answers == evaluate.generate(model, QUESTIONS, batch_size=1)
+    monkeypatch.setattr(packing, "SMALL_BLOCK", 0)  # finished rows and long ones get blocks of their own
+    assert answers == evaluate.generate(model, QUESTIONS)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_merged_and_unmerged_lora_agree(architecture):
     model = make_model(architecture)
     batch = make_batch(model)
-    before = model.loss(batch, 0.0)
-    merge_lora(model)
+    before = model.loss(batch)
+    set_precision(model, torch.float32, training=False)
     assert not any("lora" in name for name, _ in model.named_parameters())
-    close(model.loss(batch, 0.0), before, 1e-4)
+    close(model.loss(batch), before, 1e-4)
 
 
 def test_bfloat16_leaves_trained_weights_and_optimiser_state_in_float32():
     model, exact = make_model(precision="bfloat16"), make_model()
-    optimizer, batch = train.make_optimizer(model, model.settings), make_batch(model)
-    terms = train.train_step(distribute(model), optimizer, batch, 0.0, model.settings)
-    assert terms["loss"].item() == pytest.approx(exact.loss(batch, 0.0)["loss"].item(), rel=0.02)
+    update, batch = train.Step(model, model.settings), make_batch(model)
+    terms, optimizer = update(batch, 0.1), update.optimizer
+    assert terms["loss"].item() == pytest.approx(exact.loss(batch)["loss"].item(), rel=0.02)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
     assert {value.dtype for state in optimizer.state.values() for value in state.values()} == {torch.float32}
     assert model.backbone.table.dtype == torch.bfloat16
@@ -195,7 +209,7 @@ def test_bfloat16_leaves_trained_weights_and_optimiser_state_in_float32():
 
 def test_weight_decay_skips_vectors_and_prototypes():
     model = make_model()
-    decayed, others = (set(group["params"]) for group in train.make_optimizer(model, model.settings).param_groups)
+    decayed, others = (set(group["params"]) for group in train.make_optimizer(model, 0.1).param_groups)
     assert {model.bot, model.eot, model.head.prototypes, model.head.gain, model.projection[0].bias} <= others
     assert all(p in decayed for name, p in model.named_parameters() if "lora_" in name or name == "head.expand.weight")
 
@@ -212,33 +226,22 @@ def test_our_dropout_drops_and_scales_like_torchs():
 
 def test_groups_are_random_and_the_same_for_any_micro_batch_or_device_count():
     examples = tokenize(PROBLEMS * 3, Text(make_tokenizer("gpt2")))
-    settings = make_settings(batch_size=8, group_size=2, epochs=2)
-    steps = list(batches(examples, settings))
+    steps = list(Batches(examples, 8, 2, seed=0, epochs=2).after(0))
     assert [len(batch.examples) for batch in steps] == [8, 8, 5] * 2
     orders = [[e.row for batch in epoch for e in batch.examples] for epoch in (steps[:3], steps[3:])]
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(21)) and orders[0] != orders[1]
-    assert list(batches(examples, settings, start=4)) == steps[4:]
-    assert list(batches(examples, dataclasses.replace(settings, seed=1))) != steps
+    assert list(Batches(examples, 8, 2, seed=0, epochs=2).after(4)) == steps[4:]
+    assert list(Batches(examples, 8, 2, seed=1, epochs=2).after(0)) != steps
 
     def groups(size, world):
-        parts = [part for rank in range(world) for part in micro_batches(steps[2], size, rank, world)]
-        return sorted([e.row for e in part.examples[group]] for part in parts for group in part.groups)
+        parts = [part for rank in range(world) for part in steps[2].share(rank, world).split(size)]
+        return sorted([e.row for e in group.examples] for part in parts for group in part.split(2))
 
     assert groups(8, 1) == groups(2, 1) == groups(4, 2) == groups(2, 8)
 
 
 def test_other_architectures_are_checked_as_they_load():
-    settings = make_settings(lora_rank=0, precision="float32")
-    assert wrap(*make_lm("mistral", sliding_window=100), settings).max_length == 100
+    assert loading.checked_backbone(*make_lm("mistral", sliding_window=100), "mistral").max_length == 100
     for lm in make_lm("granite", logits_scaling=4.0), make_lm("bloom"):
         with pytest.raises(UserError, match="does not support"):
-            wrap(*lm, settings)
-
-
-@pytest.mark.slow
-def test_compiled_layers_give_the_same_step():
-    results = []
-    for compiled in (False, True):
-        model = make_model(compile=compiled)
-        results.append(terms_and_gradients(model, make_batch(model)))
-    close(*results, 1e-4)
+            loading.checked_backbone(*lm, "other")

@@ -11,10 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from config import Settings
-from errors import UserError
-from problems import Problem, make_problem
-from readers import read_file
+from pmps.data.problems import Problem, make_problem
+from pmps.data.readers import read_file
+from pmps.errors import UserError
+from pmps.settings import Settings
 
 EXPECTED = [
     Problem('Zoë buys 2 "crêpes", at $617; total?', ("<<2*617=1234>>",), "1234"),
@@ -39,7 +39,7 @@ def lines(rows):
 
 def read(tmp_path, name, content, **columns):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_file(tmp_path / name, Settings(**columns))
+    return read_file(tmp_path / name, Settings(**columns).columns)
 
 
 FILES = {
@@ -85,7 +85,7 @@ def test_every_form_gives_the_same_problems(name, saved, tmp_path):
 def test_parquet(tmp_path):
     rows = [row | {"answer": float(row["answer"])} for row in ROWS]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert read_file(tmp_path / "a.parquet", Settings()) == EXPECTED
+    assert read_file(tmp_path / "a.parquet") == EXPECTED
 
 
 def test_flags_name_other_columns(tmp_path):
@@ -188,7 +188,7 @@ def test_a_broken_file_names_the_file_the_row_and_the_cause(name, content, messa
 def test_bad_rows_can_be_counted_instead(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT + "a|| ####\nb|| ####\n", "utf-8")
     skipped = Counter()
-    assert read_file(tmp_path / "a.txt", Settings(), skipped) == EXPECTED
+    assert read_file(tmp_path / "a.txt", skipped=skipped) == EXPECTED
     assert skipped == {f"{tmp_path / 'a.txt'}: no answer": 2}
 
 

@@ -4,8 +4,8 @@ from fractions import Fraction
 
 import pytest
 
-from problems import Problem, clean_answer
-from scoring import interval, is_correct, parse_number
+from pmps.data.problems import Problem, clean_answer
+from pmps.data.scoring import interval, is_correct, parse_number
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-import sources
-import train
-from config import Settings
-from errors import UserError
-from problems import Problem
-from toy import toy_split
+from pmps import train
+from pmps.data import sources
+from pmps.data.problems import Problem
+from pmps.data.toy import toy_split
+from pmps.engine import loading
+from pmps.errors import UserError
 
 from helpers import ONE_THREAD, ROOT, command, read_json
 
@@ -52,20 +52,18 @@ def hub(tmp_path, monkeypatch):
 
 def test_every_hub_set_loads(hub):
     for name in sources.HUB:
-        problems = sources.load(name, "test", Settings())
+        problems = sources.load(name, "test")
         assert [(p.question, p.answer) for p in problems] == [(f"{SPLITS[name][-1]} {i}?", "6") for i in range(3)]
     skipped = Counter()
-    assert sources.load("gsm8k-aug", "train", Settings(), skipped)[0] == Problem("train 0?", STEPS, "6")
+    assert sources.load("gsm8k-aug", "train", skipped=skipped)[0] == Problem("train 0?", STEPS, "6")
     assert skipped == {"gsm8k-aug: no answer": 1}
-    assert sources.load("gsm8k", "train", Settings())[0].steps == STEPS
-    assert sources.load("gsm8k-aug-nl", "valid", Settings())[0] == Problem("validation 0?", ("Add.", "Triple."), "6")
+    assert sources.load("gsm8k", "train")[0].steps == STEPS
+    assert sources.load("gsm8k-aug-nl", "valid")[0] == Problem("validation 0?", ("Add.", "Triple."), "6")
     with pytest.raises(UserError, match="test set only"):
-        sources.load("gsm-hard", "train", Settings())
+        sources.load("gsm-hard", "train")
 
 
 def test_the_papers_run_needs_no_other_flag(hub, folder, tmp_path, monkeypatch, capsys):
-    import loading
-
     real = loading.load_pretrained
     monkeypatch.setattr(loading, "load_pretrained", lambda name: real(str(folder)))
     monkeypatch.chdir(tmp_path)

@@ -12,17 +12,18 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-import checkpoint
-import evaluate
-import runs
-import train
-from config import Settings, make_settings
-from data import Data, tokenize
-from errors import UserError
-from hardware import choose_micro_batch, choose_precision
-from methods import build_model
-from model import PMPS
-from problems import Problem
+from pmps import evaluate, train
+from pmps.data.batches import Data
+from pmps.data.problems import Problem
+from pmps.data.tokens import tokenize
+from pmps.engine.hardware import choose_precision
+from pmps.engine.loading import set_precision
+from pmps.errors import UserError
+from pmps.model import PMPS
+from pmps.run import checkpoint
+from pmps.run import folder as runs
+from pmps.run.models import build_model, load_model
+from pmps.settings import make_settings
 
 from helpers import ONE_THREAD, PROBLEMS, ROOT, close, losses, read_json, read_lines, run_training, write_problems
 
@@ -59,27 +60,28 @@ def test_one_seed_gives_the_same_losses_and_validation_changes_nothing(run, fold
 
 
 def test_the_learning_rate_warms_up_then_follows_a_cosine():
-    rates = [train.learning_rate(step, 200, Settings(lr=1.0)) for step in (0, 5, 6, 103, 199)]
+    rates = [train.learning_rate(step, 200, 1.0, 0.03, "cosine") for step in (0, 5, 6, 103, 199)]
     assert rates == pytest.approx([1 / 6, 1, 1, 0.5, 0], abs=1e-4)
 
 
-def test_a_fresh_process_reloads_identical_logits_and_plain_peft_the_adapter(folder, tmp_path):
+def test_a_fresh_process_reloads_identical_latents_and_plain_peft_the_adapter(folder, tmp_path):
     settings = make_settings(model=str(folder), max_steps=3, latents=2, lr=0.05, precision="float32", out=str(tmp_path))
     model = build_model(settings)
     with runs.claim(settings, "", {}):
         train.fit(model, Data(tokenize(PROBLEMS, model.backbone.text), []), settings, tmp_path)
-    probe = "(b := m.backbone).logits(b(m.closing(t := m.think(b.text.questions(['2+2?']))), cache=t.cache).states)"
-    code = f"import evaluate; m = evaluate.load_run({str(tmp_path)!r}); print({probe}.tolist())"
-    fresh = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=ONE_THREAD))
+    probe = "m.think_about(m.backbone.text.questions(['2+2?'])).latents"
+    code = f"import pathlib; from pmps.run.models import load_model; m = load_model(pathlib.Path({str(tmp_path)!r}))"
+    command = [sys.executable, "-c", f"{code}; print({probe}.tolist())"]
+    fresh = json.loads(subprocess.check_output(command, cwd=ROOT, env=ONE_THREAD))
 
     ids = torch.arange(9)[None]
-    ours = model.eval().backbone.logits(model.backbone(model.backbone.embed(ids)).states)
+    ours = model.eval().backbone.logits(model.backbone.read(model.backbone.embed(ids)).levels[-1]).log_softmax(-1)
     base = AutoModelForCausalLM.from_pretrained(folder)
-    assert not torch.allclose(base(ids).logits, ours, atol=1e-2)
-    close(PeftModel.from_pretrained(base, tmp_path / "adapter")(ids).logits, ours, 1e-4)
+    assert not torch.allclose(base(ids).logits.log_softmax(-1), ours, atol=1e-2)
+    close(PeftModel.from_pretrained(base, tmp_path / "adapter")(ids).logits.log_softmax(-1), ours, 1e-4)
     stored = load_file(tmp_path / checkpoint.WEIGHTS) | load_file(tmp_path / checkpoint.ADAPTER)
     assert sum(t.numel() for t in stored.values()) == sum(p.numel() for p in model.parameters() if p.requires_grad)
-    evaluate.merge_lora(model)
+    set_precision(model, torch.float32, training=False)
     close(torch.tensor(fresh), eval(probe, {"m": model}), 1e-6)
 
 
@@ -94,7 +96,7 @@ def test_a_wrong_tensor_stops_the_load_and_is_named(run, tmp_path, file, fault):
     if fault == "damaged":
         torch.save(tensors, path)  # a pickle is never opened
     with pytest.raises(UserError, match=fault if fault == "damaged" else f"{name} {fault}"):
-        evaluate.load_run(tmp_path / "run")
+        load_model(tmp_path / "run")
 
 
 def test_evaluation_takes_its_settings_from_the_folder_wherever_it_is(run, tmp_path, capsys):
@@ -131,7 +133,7 @@ def test_a_non_finite_loss_names_its_term_and_step_and_is_never_saved(data, tmp_
 
     def poisoned(*arguments):
         calls.append(1)
-        return real(*arguments) * (math.nan if len(calls) == 3 else 1)
+        return {"distill": real(*arguments)["distill"] * (math.nan if len(calls) == 5 else 1)}  # two groups a step
 
     monkeypatch.setattr(PMPS, "distillation", poisoned)
     with pytest.raises(SystemExit, match=r"distill.* not finite at step 3"):
@@ -158,7 +160,7 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(data, tmp_pat
 def test_resume_takes_the_flags_left_out_from_the_run(data, tmp_path):
     out = run_training(tmp_path / "run", data)
     assert runs.resolve({"out": str(out), "resume": True, "micro_batch_size": 2}).group_size == 2
-    with pytest.raises(UserError, match="--model was tiny, not gpt2; --method was pmps, not cot"):
+    with pytest.raises(UserError, match="--model was tiny, not .*gpt2; --method was pmps, not cot"):
         runs.resolve({"out": str(out), "resume": True, "model": "gpt2", "method": "cot"})
 
 
@@ -203,7 +205,7 @@ def test_a_models_folder_is_not_taken_for_a_run(folder, data):
     ],
 )
 def test_a_bad_setting_is_one_line(flags, message, data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hub.hub_is_reachable", lambda: False)
+    monkeypatch.setattr("pmps.hub.connection_error", lambda: "no network")
     with pytest.raises(SystemExit) as stop:
         run_training(tmp_path / "run", data, *flags.split())
     text = capsys.readouterr().err if stop.value.code == 2 else stop.value.code
@@ -220,7 +222,7 @@ def failing_with(error):
 def test_a_gated_model_says_how_to_get_in_but_a_bad_file_is_found_first(data, tmp_path, monkeypatch):
     gated = OSError("You are trying to access a gated repo.\nMake sure to have access to it")
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", failing_with(gated))
-    monkeypatch.setattr("hub.hub_is_reachable", lambda: True)
+    monkeypatch.setattr("pmps.hub.connection_error", lambda: "")
     with pytest.raises(SystemExit, match=r"Llama-3\.2-1B-Instruct is gated.*hf auth login"):
         run_training(tmp_path / "run", data, model="llama-3.2-1b")
     (tmp_path / "empty.csv").touch()
@@ -230,20 +232,15 @@ def test_a_gated_model_says_how_to_get_in_but_a_bad_file_is_found_first(data, tm
 
 def test_running_out_of_memory_says_what_to_change_and_leaves_the_folder_usable(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--micro-batch-size or add --recompute"):
-        patch.setattr(PMPS, "loss", failing_with(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
+        patch.setattr(PMPS, "objective", failing_with(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
         run_training(tmp_path / "run", data)
     assert len(losses(run_training(tmp_path / "run", data, "--micro-batch-size", 2))) == 4
 
 
-def test_precision_and_micro_batch_follow_the_hardware(monkeypatch):
+def test_precision_follows_the_hardware(monkeypatch):
     for native, dtype in (False, torch.float32), (True, torch.bfloat16):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda native=native: {"avx512_bf16": native})
-        assert choose_precision(Settings(device="cpu")) == dtype
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    for gigabytes, size in (14.7, 32), (79.2, 256):
-        card = type("Card", (), {"total_memory": gigabytes * 2**30})
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
-        assert choose_micro_batch(Settings()) == size
+        assert choose_precision("auto", torch.device("cpu")) == dtype
 
 
 def test_presets():
@@ -252,7 +249,11 @@ def test_presets():
     assert (llama.batch_size, llama.lr, llama.epochs) == (512, 8e-4, 10)
     qwen = make_settings(model="qwen2.5-0.5b", method="codi", lr=1.0)
     assert (qwen.model, qwen.latents, qwen.proto_weight, qwen.lr) == ("Qwen/Qwen2.5-0.5B-Instruct", 6, 0, 1)
-    assert make_settings(model="qwen3-4b").recompute and make_settings(model="llama-3.2-3b").recompute
+    for method in ("codi", "sim-cot"):
+        assert make_settings(model="llama-3.2-1b", method=method).latents == 6
+    for method in ("cot", "coconut", "colar", "latent-sft", "codi", "sim-cot"):  # Appendix B: "across all experiments"
+        assert (make_settings(method=method).weight_decay, make_settings(method=method).warmup) == (0.1, 0.03)
+    assert make_settings(model="gpt2").model == "openai-community/gpt2"
     assert (
         make_settings(model="distilgpt2").lr == 3e-3 and make_settings(model="HuggingFaceTB/SmolLM2-135M").latents == 8
     )

@@ -1,0 +1,1 @@
+"""The fast path: loading a language model, packing its tokens, precision and compilation."""
