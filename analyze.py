@@ -11,14 +11,11 @@ from pathlib import Path
 from pmps.analysis import probes
 from pmps.data import sources
 from pmps.errors import UserError, one_line_errors
-from pmps.flags import Parser, add_flags, positive
+from pmps.flags import Parser, add_run_flags, given_settings, positive
 from pmps.run.files import read_metrics, write_json
-from pmps.run.folder import read_settings, stage_folders
+from pmps.run.folder import read_config, read_settings, stage_folders
 from pmps.run.models import load_model
 from pmps.run.stages import joined_metrics
-from pmps.settings import Settings
-
-FLAGS = ["device", "precision", "question_column", "steps_column", "answer_column"]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -32,16 +29,18 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of that sample (default: 0)")
     parser.add_argument("--out", type=Path, help="where to write (default: RUN/analysis, or ./analysis for several)")
-    add_flags(parser, FLAGS, Settings(precision="float32"))
+    add_run_flags(parser, [])
     args = parser.parse_args(arguments)
-    changes = {name: value for name, value in vars(args).items() if name in FLAGS}
+    changes = given_settings(args, leave_out=("data", "seed", "out"))
 
     with one_line_errors(out_of_memory="use --device cpu"):
         settings = {folder: read_settings(folder, **changes) for folder in args.runs}  # all are checked first
         first = settings[args.runs[0]]
         if not (args.data or first.test):
             raise UserError(f"{args.runs[0]} names no test set: give --data")
-        problems = sources.load(args.data or first.test[0], "test", first.columns)
+        columns = first.columns()
+        problems = sources.load(args.data or first.test[0], "test", columns)
+        columns.check(typed=set(changes))
         problems = random.Random(args.seed).sample(problems, min(args.limit or len(problems), len(problems)))
         out = args.out or (args.runs[0] / "analysis" if len(args.runs) == 1 else Path("analysis"))
 
@@ -54,6 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
         write_json(out / "analysis.json", results)
         for name, result in results.items():
             print(f"{name}: {probes.headline(result)}")
+            if "prototypes" in result and read_config(folders[name])["format"] == 1:
+                print(f"{name}: its prototypes were trained under version 0.1's loss, but are read here under today's")
 
         from pmps.analysis import plots  # matplotlib is slow to import
 

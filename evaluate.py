@@ -5,7 +5,7 @@ python evaluate.py RUN --data svamp mine.csv
 python evaluate.py RUN --ask "Ann has 3 bags of 6 eggs. How many eggs has she?"
 """
 
-import json
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -18,18 +18,21 @@ from pmps.analysis.probes import top_tokens
 from pmps.data import sources
 from pmps.data.problems import Problem, clean_text
 from pmps.data.scoring import interval, is_correct
+from pmps.data.sources import TestSet
 from pmps.engine.decoding import Answer
 from pmps.engine.reasoner import LatentReasoner, Reasoner
 from pmps.errors import UserError, one_line_errors
-from pmps.flags import Parser, add_flags, positive
-from pmps.run import files
+from pmps.flags import Parser, add_run_flags, given_settings, positive
 from pmps.run.folder import read_settings
 from pmps.run.models import load_model
-from pmps.settings import Settings
+from pmps.run.results import result_name, save_result
 
 BATCH_SIZE = 64
-FLAGS = ["device", "precision", "max_answer_tokens", "max_chain_tokens"]
-FLAGS += ["question_column", "steps_column", "answer_column"]
+LIMITS = {
+    "too_long": "questions are too long for the model, and count as wrong",
+    "hit_token_cap": "outputs were cut off before they ended: see --max-answer-tokens and --max-chain-tokens",
+    "hit_latent_cap": "questions ran out of latents: see --latents",
+}
 
 
 @torch.no_grad()
@@ -79,37 +82,42 @@ def summarize(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def score(
     model: Reasoner,
-    tests: dict[str, list[Problem]],
-    folder: Path,
-    settings: Settings,
+    tests: dict[str, TestSet],
+    run: Path,
+    paper: dict[str, float],
     batch_size: int = BATCH_SIZE,
     examples: int = 0,
-) -> None:
-    """Save every prediction under eval/, and print some `examples` and the results."""
-    results = {}
-    for name, problems in tests.items():
-        rows = predict(model, problems, batch_size)
-        results[name] = summarize(rows)
-        files.write_lines(folder / "eval" / f"{name}.jsonl", rows)
-        files.write_json(folder / "eval" / f"{name}.json", results[name])
+) -> dict[str, dict[str, Any]]:
+    """Save every prediction under eval/, and print some `examples` and the table. `paper` is by source."""
+    results, comparable = {}, {}
+    for name, test in tests.items():
+        rows = predict(model, test.problems, batch_size)
+        name = result_name(run, name, test, reading=[test.source for test in tests.values()])
+        results[name] = summarize(rows) | {"source": test.source}
+        save_result(run, name, results[name], rows)
+        if test.whole and test.source in paper:
+            comparable[name] = paper[test.source]
         for row in rows[: examples if len(results) == 1 else 0]:
             verdict = "right" if row["correct"] else f"should be {row['target']}"
             print(f"{row['question']}  ->  {row['output'][:200]!r}  ({verdict})")
-    print_table(results, paper_accuracies(settings.model, settings.method, settings.data))
+    print_table(results, comparable)
+    return results
 
 
 def print_table(results: dict[str, dict[str, Any]], paper: dict[str, float]) -> None:
-    paper = {name: paper[name] for name in results if name in paper}
     width = max(map(len, [*results, "average"]))
-    print(f"\n{'':{width}}       n  accuracy   95% interval  length" + "  paper's accuracy" * bool(paper))
+    print(f"\n{'':{width}}       n  accuracy   95% interval  length" + ("  paper's accuracy" if paper else ""))
     for name, result in results.items():
         span = "{:.1%} to {:.1%}".format(*result["interval"])
         line = f"{name:{width}} {result['n']:7} {result['accuracy']:9.2%} {span:>14} {result['mean_length']:7.2f}"
-        line += f" {paper[name]:16.2f}%" if name in paper else ""
-        print(line + f"  ({result['too_long']} too long for the model, counted as wrong)" * bool(result["too_long"]))
+        print(line + (f" {paper[name]:16.2f}%" if name in paper else ""))
     if len(results) > 1:
         line = f"{'average':{width}} {mean(result['accuracy'] for result in results.values()):17.2%}"
         print(line + (f" {mean(paper.values()):39.2f}%" if len(paper) == len(results) else ""))
+    for name, result in results.items():
+        for key, meaning in LIMITS.items():
+            if result[key]:
+                print(f"{name}: {result[key]} of {result['n']} {meaning}")
 
 
 def ask(model: Reasoner, question: str) -> None:
@@ -122,16 +130,6 @@ def ask(model: Reasoner, question: str) -> None:
     print(row["output"])
 
 
-def first_rows(tests: dict[str, list[Problem]], limit: int, folder: Path) -> dict[str, list[Problem]]:
-    """Cut each set to `limit` questions, under another name where that would replace a fuller result."""
-    cut = {}
-    for name, problems in tests.items():
-        earlier = folder / "eval" / f"{name}.json"
-        fuller = limit < len(problems) and earlier.exists() and json.loads(earlier.read_bytes())["n"] > limit
-        cut[f"{name}-first{limit}" if fuller else name] = problems[:limit]
-    return cut
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = Parser(description="Score a trained run, or ask it a question.")
     parser.add_argument("run", type=Path, help="a folder written by train.py")
@@ -139,21 +137,32 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--ask", metavar="QUESTION", help="answer this instead, and show what each latent decodes to")
     parser.add_argument("--batch-size", type=positive, default=BATCH_SIZE, metavar="N", help="(default: %(default)s)")
     parser.add_argument("--limit", type=positive, metavar="N", help="only the first N questions of each set")
-    add_flags(parser, FLAGS, Settings(precision="float32"))
+    add_run_flags(parser, ["latents", "compression", "max_answer_tokens", "max_chain_tokens"])
     args = parser.parse_args(arguments)
-    changes = {name: value for name, value in vars(args).items() if name in FLAGS}
+    changes = given_settings(args, leave_out=("data", "batch_size"))
 
-    with one_line_errors():
+    with one_line_errors(out_of_memory="lower --batch-size, or use --precision bfloat16 or --device cpu"):
         if args.ask is not None:
             if not clean_text(args.ask):
                 raise UserError("--ask needs a question")
             return ask(load_model(args.run, **changes), clean_text(args.ask))
-        settings = read_settings(args.run, **changes)
-        tests = sources.load_tests(tuple(args.data or settings.test), settings.columns)
+        trained = read_settings(args.run)
+        columns = replace(trained, **changes).columns()
+        tests = sources.load_tests(tuple(args.data or trained.test), columns)
+        columns.check(typed=set(changes))
         if not tests:
             raise UserError(f"{args.run} names no test set: give --data or --ask")
-        tests = first_rows(tests, args.limit, args.run) if args.limit else tests
-        score(load_model(args.run, **changes), tests, args.run, settings, args.batch_size)
+
+        # Another count of latents is another experiment: it gets a name of its own, and no figure from the paper.
+        counts = [name for name in ("latents", "compression") if changes.get(name) not in (None, vars(trained)[name])]
+        suffix = "".join(f"-{name}{changes[name]}" for name in counts)
+        tests = {name + suffix: first_questions(test, args.limit) for name, test in tests.items()}
+        paper = {} if counts else paper_accuracies(trained.model, trained.method, trained.data)
+        score(load_model(args.run, **changes), tests, args.run, paper, args.batch_size)
+
+
+def first_questions(test: TestSet, limit: int | None) -> TestSet:
+    return TestSet(test.source, test.problems[:limit], whole=limit is None or limit >= len(test.problems))
 
 
 if __name__ == "__main__":

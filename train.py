@@ -11,7 +11,6 @@ loop, and `Step` is one update. The loss is model.py's; pmps/ only makes it fast
 import math
 import sys
 import time
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from torch import nn
 
 from pmps import evaluate
 from pmps.analysis.health import measure_health
+from pmps.analysis.paper import paper_accuracies
 from pmps.data import sources
 from pmps.data.batches import Data, MicroBatch, derive_seed
 from pmps.engine.gradients import Gradients
@@ -29,53 +29,58 @@ from pmps.errors import one_line_errors
 from pmps.flags import parse_flags
 from pmps.model import Terms
 from pmps.run import checkpoint, folder, parallel, report
-from pmps.run.models import build_model, load_model
+from pmps.run.card import write_card
+from pmps.run.models import build_model, keep_weights, load_model
 from pmps.run.monitor import Monitor, check_tracker
-from pmps.run.stages import batches_of, remaining_stages
+from pmps.run.stages import Part, batches_of, remaining_stages
+from pmps.run.start import resolve
 from pmps.settings import Settings
 
+SCORING = ("model", "device", "max_answer_tokens", "max_chain_tokens")  # may differ from a resumed run's record
 LONGEST_UNSAVED = 15 * 60  # seconds. On a slow device, --save-every alone could leave hours at risk.
 
 
 def run(settings: Settings) -> None:
     # Data. All of it is read first, the test sets too, so that a bad file costs seconds and not a run.
     check_tracker(settings.tracker)
-    settings, out = (
-        replace(settings, **sources.complete(settings.data, settings.valid, settings.test)),
-        Path(settings.out),
-    )
-    skipped: Counter[str] = Counter()  # training rows that we leave out, by reason
-    problems = [
-        p
-        for source in settings.data
-        for p in sources.load(source, "train", settings.columns, skipped, settings.skip_bad_rows)
-    ]
-    problems = report.usable_problems(problems, settings.method, skipped)
-    valid = sources.load(settings.valid, "valid", settings.columns) if settings.valid else []
-    tests = sources.load_tests(settings.test, settings.columns)
-    data_hash = sources.fingerprint(problems)
-    folder.check_data(settings, data_hash)
+    settings = replace(settings, **sources.complete(settings.data, settings.valid, settings.test))
+    out, columns, tally = Path(settings.out), settings.columns(), sources.Tally(settings.skip_bad_rows)
+    problems = [problem for source in settings.data for problem in sources.load(source, "train", columns, tally)]
+    valid = sources.load(settings.valid, "valid", columns) if settings.valid else []
+    tests = sources.load_tests(settings.test, columns)
+    columns.check()
+    problems = report.usable_problems(problems, settings.method, tally.skipped)
 
     # Model. For --method pmps this is model.py's class, on a backbone that skips the padding.
     model = build_model(settings)
-    data = Data(report.fitting_examples(problems, model, settings.max_length, skipped), valid)
-    facts = report.describe_run(model, data, tests, skipped, settings)
+    data = Data(report.fitting_examples(problems, model, settings.max_length, tally.skipped), valid)
+    facts = report.describe_run(model, data, tests, tally.skipped, settings)
 
-    with folder.claim(settings, data_hash, facts):
+    if settings.dry_run:
+        return
+
+    facts |= {"data_hash": sources.fingerprint(problems), "rows_hash": tally.digest.hexdigest()}
+    with folder.claim(settings, model, facts, reading_may_differ=not sources.only_equations(problems)):
         # Training. PMPS has one stage; some comparison methods have a curriculum of several.
-        for stage_data, stage_settings, stage_folder in remaining_stages(model, data, settings):
-            fit(model, stage_data, stage_settings, stage_folder)
+        for part in remaining_stages(model, data, settings):
+            fit(model, part)
 
         # Results. We report the final weights, as CODI does, and never choose a checkpoint by its score.
         # They are read back from the files, so these are the figures that evaluate.py will give.
         del model
-        if parallel.rank() == 0 and tests:
-            evaluate.score(load_model(out, device=settings.device), tests, out, settings, examples=5)
+        if parallel.rank() == 0:
+            results = {}
+            if tests:
+                paper = paper_accuracies(settings.model, settings.method, settings.data)
+                trained = load_model(out, **{name: vars(settings)[name] for name in SCORING})
+                results = evaluate.score(trained, tests, out, paper, examples=5)
+            write_card(settings, results)
     parallel.say(f"The run is in {out}")
 
 
-def fit(model: Reasoner, data: Data, settings: Settings, out: Path) -> None:
-    """Train `model` and save it in `out`, continuing from the checkpoint there if there is one."""
+def fit(model: Reasoner, part: Part) -> None:
+    """Train `model` and save it in the part's folder, continuing from the checkpoint there if there is one."""
+    data, settings, out = part.data, part.settings, part.folder
     batches = batches_of(data, settings)
     update = Step(model.train(), settings)
     # The data's order, dropout and both schedules follow from the seed and the step, so the step is all we resume.
@@ -104,6 +109,10 @@ def fit(model: Reasoner, data: Data, settings: Settings, out: Path) -> None:
                 monitor.log(step, values)
 
             # Save. Ctrl-C and SIGTERM wait for this point, so that the step in progress is not lost.
+            if is_multiple(part.steps_before + step, settings.keep_every):
+                monitor.check()
+                if leader:
+                    keep_weights(model, Path(settings.out), part.stage, part.steps_before + step)
             signal = received_signal()
             overdue = parallel.anyone(time.monotonic() - saved_at > LONGEST_UNSAVED)
             if signal or overdue or (step % settings.save_every == 0 and not last):
@@ -174,7 +183,7 @@ def is_multiple(step: int, interval: int) -> bool:
 
 def main(arguments: list[str] | None = None) -> None:
     with one_line_errors(out_of_memory="lower --micro-batch-size or add --recompute, and add --resume"):
-        settings = folder.resolve(parse_flags(arguments))
+        settings = resolve(parse_flags(arguments))
         with parallel.process_group(choose_device(settings.device)):
             run(settings)
 

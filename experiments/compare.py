@@ -85,12 +85,12 @@ def finish(settings: Settings, threads: int) -> dict[str, Any]:
         out.mkdir(parents=True, exist_ok=True)
         with (out / "log.txt").open("a", encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
             train.run(settings)
-        tests = sources.load_tests(settings.test, settings.columns)
+        tests = sources.load_tests(settings.test, settings.columns())
         scores = {name: json.loads((out / "eval" / f"{name}.json").read_bytes()) for name in tests}
         result = {f"{name}, %": 100 * score["accuracy"] for name, score in scores.items()}
         result["length"] = next(iter(scores.values()))["mean_length"]
         if found := probes.measure(
-            load_model(out, device=settings.device), next(iter(tests.values())), settings.group_size
+            load_model(out, device=settings.device), next(iter(tests.values())).problems, settings.group_size
         ):
             result |= {f"{kind}, %": 100 * found["accuracy"][kind] for kind in ("swapped", "zeroed")}
             result |= {

@@ -44,3 +44,28 @@ def parse_flags(arguments: list[str] | None = None) -> dict[str, Any]:
     parser = Parser(description="Train PMPS or a comparison method.", usage="%(prog)s [flags]", allow_abbrev=False)
     add_flags(parser, [item.name for item in fields(Settings)], chosen)
     return vars(parser.parse_args(arguments))
+
+
+def add_run_flags(parser: argparse.ArgumentParser, also: list[str]) -> None:
+    """The flags of a command that opens a trained run. What is left out comes from the run."""
+    add_flags(
+        parser,
+        ["device", "precision", "question_column", "steps_column", "answer_column"],
+        Settings(precision="float32"),
+    )
+    helps = {
+        "model": "where the run's base model is now, if it has moved",
+        "latents": "use this many latents; for colar and latent-sft, at most this many",
+        "compression": "colar: ask for this many CoT tokens per latent",
+        "max_answer_tokens": "most tokens after 'The answer is:'",
+        "max_chain_tokens": "most tokens of written reasoning",
+    }
+    for name in ["model", *also]:
+        kind: dict[str, Any] = {"metavar": "NAME_OR_FOLDER"} if name == "model" else {"type": positive, "metavar": "N"}
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=f"{helps[name]} (default: the run's)", **kind)
+
+
+def given_settings(args: argparse.Namespace, leave_out: tuple[str, ...]) -> dict[str, Any]:
+    """The settings that were typed. `leave_out` are a command's own flags that only share a setting's name."""
+    names = {item.name for item in fields(Settings)} - set(leave_out)
+    return {name: value for name, value in vars(args).items() if name in names}

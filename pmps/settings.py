@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pmps.data.columns import Columns
 from pmps.errors import UserError
 from pmps.methods import METHODS
 from pmps.presets import preset_values
@@ -23,6 +24,8 @@ class Settings:
     method: str = setting("pmps", "what to train", choices=tuple(METHODS))
     out: str = setting("", "the run's folder; empty means runs/MODEL-METHOD-seedN", free=True)
     resume: bool = setting(False, "continue the run in --out", free=True)
+    init_from: str = setting("", "start from this run's weights, with its settings as the defaults", free=True)
+    dry_run: bool = setting(False, "report on the data and the plan, then stop without writing anything", free=True)
     seed: int = setting(0, "fixes the initial weights, the order of the data and dropout")
 
     # Data. A resumed run checks the contents, so the files may move.
@@ -93,12 +96,12 @@ class Settings:
     save_every: int = setting(
         500, "steps between checkpoints; there is also one every 15 minutes", positive=True, free=True
     )
+    keep_every: int = setting(0, "also keep the weights every so many steps, in step-N/", free=True)
     valid_every: int = setting(0, "steps between validations, besides each epoch's end", free=True)
     tracker: str = setting("none", "also log to", choices=("none", "tensorboard", "wandb"), free=True)
 
-    @property
-    def columns(self) -> tuple[str, str, str]:
-        return self.question_column, self.steps_column, self.answer_column
+    def columns(self) -> Columns:
+        return Columns(self.question_column, self.steps_column, self.answer_column)
 
 
 def flag(name: str) -> str:
@@ -128,6 +131,8 @@ def make_settings(**given: Any) -> Settings:
 def check(s: Settings) -> None:
     for item in fields(s):
         value, rules = getattr(s, item.name), item.metadata
+        if value not in rules.get("choices", [value]):
+            raise UserError(f"{flag(item.name)} must be one of {', '.join(rules['choices'])}, not {value}")
         if item.type in (int, float):
             below = rules.get("below", math.inf)
             if not 0 <= value < below or (rules.get("positive") and value == 0):

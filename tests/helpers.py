@@ -52,7 +52,7 @@ def make_lm(architecture, **changes):
     if architecture != "gpt2":
         shape |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "vocab_size": len(tokenizer)}
-    config = transformers.AutoConfig.for_model(architecture, initializer_range=0.2, **shape | ids | changes)
+    config = transformers.AutoConfig.for_model(architecture, **shape | ids | {"initializer_range": 0.2} | changes)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config), tokenizer
 

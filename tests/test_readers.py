@@ -1,20 +1,20 @@
 """Files as people save them give the same problems as a clean one, or a message that names the cause."""
 
 import csv
+import gzip
 import io
 import json
 import random
 import re
-from collections import Counter
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+import pmps
+from pmps.data import sources
 from pmps.data.problems import Problem, make_problem
-from pmps.data.readers import read_file
 from pmps.errors import UserError
-from pmps.settings import Settings
 
 EXPECTED = [
     Problem('Zoë buys 2 "crêpes", at $617; total?', ("<<2*617=1234>>",), "1234"),
@@ -39,7 +39,7 @@ def lines(rows):
 
 def read(tmp_path, name, content, **columns):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_file(tmp_path / name, Settings(**columns).columns)
+    return pmps.read(tmp_path / name, **columns)
 
 
 FILES = {
@@ -54,6 +54,11 @@ FILES = {
         {"question": p.question, "answer": "".join(f"So {s}it is.\n" for s in p.steps) + f"#### {p.answer}"}
         for p in EXPECTED
     ),
+    "wrapped.json": json.dumps({"version": 2, "tags": ["maths"], "examples": ROWS}),
+    "lists by column.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas.json": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "pandas by index.json": json.dumps(dict(enumerate(ROWS))),
+    "pandas split.json": json.dumps({"columns": list(ROWS[0]), "data": [list(row.values()) for row in ROWS]}),
     "clean.csv": table(),
     "CAPITALS.CSV": table(header=("Question", " COT", "Answer ")),
     "public names.csv": table(header=("input", "solution", "target")),
@@ -82,10 +87,30 @@ def test_every_form_gives_the_same_problems(name, saved, tmp_path):
     assert read(tmp_path, name, SAVED[saved](FILES[name])) == EXPECTED
 
 
+@pytest.mark.parametrize("name", ["clean.txt", "clean.jsonl", "wrapped.json", "semicolons.csv", "tabs.tsv"])
+def test_a_gzipped_file_gives_the_same_problems(name, tmp_path):
+    assert read(tmp_path, f"{name}.gz", gzip.compress(FILES[name].encode())) == EXPECTED
+
+
+def test_dotted_flags_reach_into_nested_columns(tmp_path):
+    rows = [{"chat": [{"text": r["question"]}], "truth": {"how": r["steps"], "value": r["answer"]}} for r in ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    columns = {"question_column": "chat.0.text", "steps_column": "truth.how", "answer_column": "truth.value"}
+    assert pmps.read(tmp_path / "a.parquet", **columns) == EXPECTED
+    assert read(tmp_path, "one row.json", json.dumps(rows[0]), **columns) == EXPECTED[:1]
+    with pytest.raises(UserError, match=re.escape("['chat.0.text', 'truth.how', 'truth.value']")):
+        pmps.read(tmp_path / "a.parquet")
+
+
+def test_a_column_flag_that_matches_nothing_is_an_error(tmp_path):
+    with pytest.raises(UserError, match="no file has a column 'wrok'"):
+        read(tmp_path, "a.csv", table(), steps_column="wrok")
+
+
 def test_parquet(tmp_path):
     rows = [row | {"answer": float(row["answer"])} for row in ROWS]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert read_file(tmp_path / "a.parquet") == EXPECTED
+    assert pmps.read(tmp_path / "a.parquet") == EXPECTED
 
 
 def test_flags_name_other_columns(tmp_path):
@@ -108,18 +133,95 @@ def test_the_public_benchmarks_columns(row, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("chain", "steps", "prose"),
+    ("solution", "steps", "prose"),
     [
-        ("Half is $2.50. Twice that is 5. So 5.", ("Half is $2.50. Twice that is 5.", "So 5."), True),
+        ("Half is $2.50. Twice that is 5. So 5.", ("Half is $2.50.", "Twice that is 5. So 5."), True),
         ("It is 5.", ("It is 5.",), True),
         ("Halve it\n\nDouble it", ("Halve it", "Double it"), False),
         (["Halve it.", " ", 5], ("Halve it.", "5"), False),
         ("['Halve it.' \"It's 5.\"]", ("Halve it.", "It's 5."), False),
+        (r"['\frac{10}{2} \times \nu', '5']", (r"\frac{10}{2} \times \nu", "5"), False),
+        (repr([r"\frac{10}{2}", 'it\'s\n"5"']), (r"\frac{10}{2}", 'it\'s\n"5"'), False),
+        (json.dumps([r"\theta é", "5"]), (r"\theta é", "5"), False),
         (float("nan"), (), False),
     ],
 )
-def test_steps_as_prose_lines_or_a_list(chain, steps, prose):
-    assert make_problem("?", chain, 5) == Problem("?", steps, "5", prose)
+def test_steps_as_prose_lines_or_a_list(solution, steps, prose):
+    assert make_problem("?", solution, 5)[:4] == ("?", steps, "5", prose)
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer", "cot"),
+    [
+        (["7*2=14", "Now check.", "Done."], "14", "7*2=14 Now check."),
+        ("So <<7*2=14>>14 hats, and <<14-5=9>>9 left.", "9", "<<7*2=14>>"),
+        ("Hats: 7*2=14 Red hats: 14/2=7 14-7+2=9 hats", "9", "Hats: 7*2=14 Red hats: 14/2=7"),
+        ("He earns 6*3=$18/day So he has 18*2=$36", "36", "He earns 6*3=$18/day"),
+        ("It is 3 rows * 4 = 12 seats - 2 seats = 10 seats", "10", ""),
+        ("Mr. Lee has 7*2=14. Mrs. Lee has 14-5=9.", "9", "Mr. Lee has 7*2=14."),
+        (
+            "He has 90 - 10 = 80 after losing 10 of them. Each gets 80/8 = 10.",
+            "10",
+            "He has 90 - 10 = 80 after losing 10 of them.",
+        ),
+        ("2+2=4\n4*3=12\n12/3=4\nSo there are 4.\nCheck: 4*3=12", "4", "2+2=4 4*3=12"),
+        ("7*2=14\n14-5=9\nThe answer is 9.", "9", "7*2=14"),
+        ("6 3 0 + 0 2 4 0", "6 5 4 0", "6 3 0 + 0 2 4 0"),
+        ("Double it.\nTake five away.", "9", "Double it. Take five away."),
+        ("First 2 << 2 = 8.\nThen 8 >> 2 = 2.\nAdd one to get 3.", "3", "First 2 << 2 = 8. Then 8 >> 2 = 2."),
+        ("First 2<<2 = 8. Then 8>>2 = 2. Add one to get 3.", "3", "First 2<<2 = 8. Then 8>>2 = 2."),
+        ("Both swim. A whale is larger.\nIt is the Whale", "whale", "Both swim."),
+        ("A car is fast.\nSo A is right.", "A", "A car is fast."),
+    ],
+)
+def test_the_teacher_reads_up_to_the_part_that_states_the_answer(solution, answer, cot):
+    assert make_problem("?", solution, answer).cot == cot
+
+
+@pytest.mark.parametrize(
+    ("row", "cot"),
+    [
+        ({"response": "He has 7*2=14.\nThen 14-5=9.\nThe answer is: 9"}, "He has 7*2=14."),
+        ({"response": "He has 7*2=14.\nThen 14-5=9.\n#### 9\nThe answer is: 9"}, "He has 7*2=14."),
+        ({"output": "He has 7*2=14. So the answer is 9."}, "He has 7*2=14."),
+        ({"output": "He has 7*2=14.\nThe final answer is: $\\boxed{9}$"}, "He has 7*2=14."),
+        (
+            {"solution": "#### First\n7*2=14.\n#### Then\nHe loses 5.\nSo $\\boxed{9}$."},
+            "#### First\n7*2=14.\n#### Then\nHe loses 5.",
+        ),
+        ({"cot": "<think><<7*2=14>> <<14-5=9>></think>", "cot_answer": "\\boxed{9}"}, "<<7*2=14>>"),
+        ({"solution": "7*2=14\n14-5=9\n#### 9", "correct": True}, "7*2=14"),
+    ],
+)
+def test_a_worked_solution_gives_its_chain_and_its_answer(row, cot, tmp_path):
+    (problem,) = read(tmp_path, "a.jsonl", lines([{"question": "?"} | row]))
+    assert (problem.cot, problem.answer) == (cot, "9")
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"options": ["A)cod", "B)owl"], "rationale": "Wings.\nSo it is B", "correct": "B"}, "Flies?\nA)cod\nB)owl"),
+        ({"choices": ["cod", "owl"], "answer": "B"}, "Flies?\n(A) cod\n(B) owl"),
+        ({"choices": "['cod', 'owl']", "answer": "owl"}, "Flies?\n(A) cod\n(B) owl"),
+        ({"choices": {"text": ["cod", "owl"], "label": ["A", "B"]}, "answerKey": "B"}, "Flies?\n(A) cod\n(B) owl"),
+        ({"options": {"A": 40, "B": 60}, "answer": 60}, "Flies?\n(A) 40\n(B) 60"),
+    ],
+)
+def test_the_question_includes_its_options(row, question, tmp_path):
+    (problem,) = read(tmp_path, "a.jsonl", lines([{"question": "Flies?"} | row]))
+    assert (problem.question, problem.answer) == (question, "B")
+
+
+@pytest.mark.parametrize(("given", "question"), [("", "Add them."), ("4 and 5", "Add them.\n4 and 5")])
+def test_an_input_follows_its_instruction(given, question, tmp_path):
+    row = {"instruction": "Add them.", "input": given, "output": "That makes 9. The answer is 9.", "answer": "9.0"}
+    assert read(tmp_path, "a.json", json.dumps([row])) == [Problem(question, (), "9")]
+
+
+def test_a_quoted_question_may_span_lines(tmp_path):
+    (problem,) = read(tmp_path, "a.csv", 'question,answer\n"Ann has 1,200, Bo 3.\nSum?",1203\n')
+    assert (problem.question, problem.answer) == ("Ann has 1,200, Bo 3.\nSum?", "1203")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +234,7 @@ def test_steps_as_prose_lines_or_a_list(chain, steps, prose):
 )
 def test_a_math_solution_keeps_its_answer_from_the_teacher(solution, kept, answer, tmp_path):
     (problem,) = read(tmp_path, "a.jsonl", lines([{"problem": "?", "solution": solution, "level": "Level 1"}]))
-    assert (problem.steps[:-1], problem.answer, problem.prose, problem.latex) == (kept, answer, True, True)
+    assert (problem.cot_steps, problem.answer, problem.prose, problem.latex) == (kept, answer, True, True)
     assert " ".join(problem.steps) == solution
 
 
@@ -161,8 +263,8 @@ BROKEN = [
     ("a.jsonl", lines([{"problem": "?", "solution": r"\boxed{1"}]), r", row 1: a \boxed{ that is never closed"),
     (
         "a.jsonl",
-        lines([{"instruction": "a", "input": "b", "output": 1}]),
-        ", row 1: the columns ['instruction', 'input']",
+        lines([{"problem": "a", "input": "b", "output": 1}]),
+        ", row 1: the columns ['problem', 'input']",
     ),
     (
         "a.csv",
@@ -174,6 +276,17 @@ BROKEN = [
     ("a.csv", 'question,answer\n"two\nlines",1\nOne, two?,3\n', ", line 4: more cells than columns"),
     ("a.csv", 'question,answer\na,1\n"open,2\nb,3\n', ", line 3: a quote is misplaced or never closed"),
     ("a.csv", "question,answer\na,1\nTotal,1\n", ", line 3: this looks like a spreadsheet's total"),
+    ("a.tsv", 'question\tanswer\n"Big one?\t1\nA nail of 2"\t2\n', ", line 2: a quote is misplaced"),
+    ("a.csv", 'question,answer\n"Big one?,1\nA nail of 2",2\n', ", line 2: a quote is misplaced"),
+    ("a.jsonl", lines(ROWS) + '{"question": "Smile \\ud83d", "answer": 1}', ", row 4: half of a character"),
+    ("a.json", "[" * 100_000, ", from line 1: JSON nested too deeply"),
+    ("a.jsonl", lines(ROWS) + '{"question": "?", "answer": ' + "7" * 100_000 + "}", ", from line 4: a number of"),
+    ("a.txt", "?|| #### " + "7" * 100_000, ", line 1: an answer of more than 1,000 characters"),
+    ("a.json", json.dumps({"train": ROWS, "test": ROWS}), " holds several lists of problems, ['train', 'test']"),
+    ("a.json", json.dumps({"question": ["a", "b"], "answer": [1]}), ": the columns ['question', 'answer'] are not"),
+    ("a.jsonl", lines([{"question": "?", "choices": ["2", "1", "0"], "answer": 2}]), ", row 1: the answer 2 could"),
+    ("a.txt.gz", gzip.compress(TEXT.encode())[:-12], " is not a whole gzip file"),
+    ("a.txt.gz", TEXT, " is not a whole gzip file"),
     ("a.csv", "question;answer\na;2,5\n", ", line 2: the answer '2,5' is ambiguous"),
     ("a.csv", "question;answer\na;1.234\n", ", line 2: the answer '1.234' is ambiguous"),
 ]
@@ -187,9 +300,9 @@ def test_a_broken_file_names_the_file_the_row_and_the_cause(name, content, messa
 
 def test_bad_rows_can_be_counted_instead(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT + "a|| ####\nb|| ####\n", "utf-8")
-    skipped = Counter()
-    assert read_file(tmp_path / "a.txt", skipped=skipped) == EXPECTED
-    assert skipped == {f"{tmp_path / 'a.txt'}: no answer": 2}
+    tally = sources.Tally(skip_bad_rows=True)
+    assert sources.load(str(tmp_path / "a.txt"), "train", tally=tally) == EXPECTED
+    assert tally.skipped == {f"{tmp_path / 'a.txt'}: no answer": 2}
 
 
 @pytest.mark.parametrize("seed", range(20))

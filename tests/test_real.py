@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import pmps
 from pmps import evaluate, train
 from pmps.data.problems import last_boxed
-from pmps.data.readers import read_file
 from pmps.data.scoring import is_correct
 from pmps.data.tokens import Text, tokenize
 from pmps.methods import METHODS
@@ -45,7 +45,7 @@ def both_cores():
 
 @pytest.mark.parametrize("name", ROWS)
 def test_every_real_file_loads_whole_trains_and_scores_its_own_answers(name, real, tmp_path):
-    problems = read_file(real / name)
+    problems = pmps.read(real / name)
     assert len(problems) == ROWS[name]
     assert all(is_correct(f"{ANSWER_PROMPT} {p.answer}", p) for p in problems)
     train.main(
@@ -56,7 +56,7 @@ def test_every_real_file_loads_whole_trains_and_scores_its_own_answers(name, rea
 
 
 def test_gsm8k_reads_as_gsm8k_aug_does_and_gives_the_papers_lengths(real):
-    original, converted = (read_file(real / name) for name in ("gsm8k/test.jsonl", "gsm8k_aug/test.txt"))
+    original, converted = (pmps.read(real / name) for name in ("gsm8k/test.jsonl", "gsm8k_aug/test.txt"))
     for ours, theirs in zip(original, converted, strict=True):
         assert ours.answer == theirs.answer
         assert (
@@ -71,19 +71,19 @@ def test_gsm8k_reads_as_gsm8k_aug_does_and_gives_the_papers_lengths(real):
 def test_real_tokenizers_put_the_anchor_before_the_answer(name, real):
     tokenizer = AutoTokenizer.from_pretrained(name)
     text = Text(tokenizer)
-    for e in tokenize(read_file(real / "gsm_hard/gsmhardv2.jsonl"), text):
+    for e in tokenize(pmps.read(real / "gsm_hard/gsmhardv2.jsonl"), text):
         assert text.decode(e.answer[: e.anchor + 1]).rstrip() == ANSWER_PROMPT
         assert text.decode(e.answer[e.anchor + 1 : e.anchor + 2]).strip()
-    for e in tokenize(read_file(real / "gsm8k_aug/valid.txt"), text):
+    for e in tokenize(pmps.read(real / "gsm8k_aug/valid.txt"), text):
         assert list(e.solution) == tokenizer.encode(" ".join(e.problem.steps), add_special_tokens=False)
     assert text.eos not in text.ids(tokenizer.eos_token)
 
 
 def test_math_solutions_score_against_their_own_answers_only(real):
-    problems = read_file(real / "math/math500_test.jsonl")
-    outputs = [f"{ANSWER_PROMPT} {last_boxed(' '.join(p.steps))[0]}" for p in problems]
+    problems = pmps.read(real / "math/math500_test.jsonl")
+    outputs = [f"{ANSWER_PROMPT} {last_boxed(' '.join(p.steps))}" for p in problems]
     assert sum(map(is_correct, outputs, problems)) == 500
-    assert not any("\\boxed" in step for p in problems for step in p.steps[:-1])
+    assert not any("\\boxed" in step for p in problems for step in p.cot_steps)
     random.Random(0).shuffle(outputs)
     assert sum(map(is_correct, outputs, problems)) <= 15
 
@@ -94,7 +94,7 @@ def test_math_solutions_score_against_their_own_answers_only(real):
     + [(SMOL, "pmps", "gsm8k_aug/train_first3000.txt"), ("gpt2", "pmps", "gsm8k_aug/train_no_aug_nl.txt")],
 )
 def test_pretrained_models_train_on_real_rows(model, method, name, real, tmp_path):
-    problems = read_file(real / name)[1:3]  # seen at every step, so the loss has to fall
+    problems = pmps.read(real / name)[1:3]  # seen at every step, so the loss has to fall
     data, out = write_problems(tmp_path / "rows.txt", problems), tmp_path / "run"
     short = "--max-steps 6 --batch-size 2 --log-every 1 --max-answer-tokens 3 --max-chain-tokens 3 --epochs 1"
     short += " --lr 5e-4" * (method == "pmps") + " --latents 4" * (method in ("colar", "latent-sft"))

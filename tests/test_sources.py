@@ -3,21 +3,22 @@
 import socket
 import subprocess
 import sys
-from collections import Counter
+import types
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pmps import train
+from pmps import evaluate, train
 from pmps.data import sources
 from pmps.data.problems import Problem
 from pmps.data.toy import toy_split
 from pmps.engine import loading
 from pmps.errors import UserError
+from pmps.hub import offline_unless_reachable
 
-from helpers import ONE_THREAD, ROOT, command, read_json
+from helpers import ONE_THREAD, ROOT, command, read_json, write_problems
 
 STEPS = ("<<1+1=2>>", "<<2*3=6>>")
 ROWS = {
@@ -54,9 +55,9 @@ def test_every_hub_set_loads(hub):
     for name in sources.HUB:
         problems = sources.load(name, "test")
         assert [(p.question, p.answer) for p in problems] == [(f"{SPLITS[name][-1]} {i}?", "6") for i in range(3)]
-    skipped = Counter()
-    assert sources.load("gsm8k-aug", "train", skipped=skipped)[0] == Problem("train 0?", STEPS, "6")
-    assert skipped == {"gsm8k-aug: no answer": 1}
+    tally = sources.Tally()
+    assert sources.load("gsm8k-aug", "train", tally=tally)[0] == Problem("train 0?", STEPS, "6")
+    assert tally.skipped == {"gsm8k-aug: no answer": 1}
     assert sources.load("gsm8k", "train")[0].steps == STEPS
     assert sources.load("gsm8k-aug-nl", "valid")[0] == Problem("validation 0?", ("Add.", "Triple."), "6")
     with pytest.raises(UserError, match="test set only"):
@@ -77,6 +78,30 @@ def test_the_papers_run_needs_no_other_flag(hub, folder, tmp_path, monkeypatch, 
     stated |= {"epsilon": 0.05, "sinkhorn_iterations": 3, "match_temperature": 0.3, "temperature": 0.1, "lr": 3e-3}
     stated |= {"weight_decay": 0.1, "warmup": 0.03, "clip": 2, "lora_rank": 128, "lora_alpha": 32, "lora_dropout": 0.1}
     assert stated.items() <= read_json(out / "config.json")["settings"].items()
+
+    # The paper's figures belong to its own test sets, whole, and to a model trained on its data.
+    mine = str(write_problems(tmp_path / "svamp.jsonl"))
+    for flags in (["--data", mine], ["--limit", "2"], ["--latents", "3"]):
+        evaluate.main([str(out), *flags, "--max-answer-tokens", "2"])
+    train.main(["--model", "gpt2", "--data", mine, "--test", "svamp", "--max-steps", "1", "--out", "other"])
+    assert "paper's" not in capsys.readouterr().out
+
+
+def test_only_the_named_test_sets_lose_their_double_spaces(monkeypatch, tmp_path):
+    rows = datasets.Dataset.from_list([{"question": "One.  Two?", "answer": "2"}])
+    monkeypatch.setattr(sources, "download", lambda *_: {"train": rows, "test": rows})
+    assert {sources.load(name, "test")[0].question for name in sources.BENCHMARKS} == {"One. Two?"}
+    file = write_problems(tmp_path / "svamp.jsonl", sources.load("svamp", "train"))
+    assert sources.load(str(file), "test")[0].question == "One.  Two?"
+
+
+def test_the_users_offline_setting_holds_and_a_failed_connection_gives_its_cause(monkeypatch):
+    monkeypatch.setattr("pmps.hub.connection_error", lambda: "certificate has expired")
+    for offline, cause in (True, "is set"), (False, "certificate has expired"):
+        library = types.SimpleNamespace(HF_HUB_OFFLINE=offline)
+        with offline_unless_reachable("someone/rows", library) as obstacle:
+            assert library.HF_HUB_OFFLINE and cause in obstacle
+        assert offline == library.HF_HUB_OFFLINE
 
 
 @pytest.mark.parametrize(("flags", "advice"), [([], "--data FILE"), (["--data", "toy"], "a folder")])

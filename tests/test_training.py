@@ -23,6 +23,8 @@ from pmps.model import PMPS
 from pmps.run import checkpoint
 from pmps.run import folder as runs
 from pmps.run.models import build_model, load_model
+from pmps.run.stages import Part
+from pmps.run.start import resolve
 from pmps.settings import make_settings
 
 from helpers import ONE_THREAD, PROBLEMS, ROOT, close, losses, read_json, read_lines, run_training, write_problems
@@ -67,8 +69,8 @@ def test_the_learning_rate_warms_up_then_follows_a_cosine():
 def test_a_fresh_process_reloads_identical_latents_and_plain_peft_the_adapter(folder, tmp_path):
     settings = make_settings(model=str(folder), max_steps=3, latents=2, lr=0.05, precision="float32", out=str(tmp_path))
     model = build_model(settings)
-    with runs.claim(settings, "", {}):
-        train.fit(model, Data(tokenize(PROBLEMS, model.backbone.text), []), settings, tmp_path)
+    with runs.claim(settings, model, {}):
+        train.fit(model, Part(Data(tokenize(PROBLEMS, model.backbone.text), []), settings, tmp_path))
     probe = "m.think_about(m.backbone.text.questions(['2+2?'])).latents"
     code = f"import pathlib; from pmps.run.models import load_model; m = load_model(pathlib.Path({str(tmp_path)!r}))"
     command = [sys.executable, "-c", f"{code}; print({probe}.tolist())"]
@@ -120,7 +122,7 @@ def test_long_rows_are_counted_in_training_and_wrong_in_evaluation(folder, tmp_p
     data = write_problems(tmp_path / "a.txt", [*PROBLEMS, Problem("x" * 300, (), "1"), Problem("x" * 225, (), "1")])
     out = run_training(tmp_path / "run", data, "--valid", data, "--max-answer-tokens", 40, model=folder)
     printed = capsys.readouterr().out
-    assert "Skipped 2 training rows: longer than 226 tokens" in printed and "1 too long" in printed
+    assert "Skipped 2 training rows: longer than 226 tokens" in printed and "1 of 9 questions are too long" in printed
     assert "Warning: 7 questions of validation are also in the training data" in printed
     assert read_json(out / "eval/a.json")["n"] == 9
     too_long, barely = read_lines(out / "eval/a.jsonl")[-2:]
@@ -152,16 +154,16 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(data, tmp_pat
     with pytest.raises(SystemExit, match=r"rows of --data .*other.txt differ"):
         run_training(out, write_problems(tmp_path / "other.txt", PROBLEMS[1:]), "--resume")
     busy = runs.read_settings(out, out=str(tmp_path / "busy"))
-    with runs.claim(busy, "", {}), pytest.raises(SystemExit, match="another process"):
+    with runs.claim(busy, build_model(busy), {}), pytest.raises(SystemExit, match="another process"):
         run_training(tmp_path / "busy", data)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
 
 
 def test_resume_takes_the_flags_left_out_from_the_run(data, tmp_path):
     out = run_training(tmp_path / "run", data)
-    assert runs.resolve({"out": str(out), "resume": True, "micro_batch_size": 2}).group_size == 2
+    assert resolve({"out": str(out), "resume": True, "micro_batch_size": 2}).group_size == 2
     with pytest.raises(UserError, match="--model was tiny, not .*gpt2; --method was pmps, not cot"):
-        runs.resolve({"out": str(out), "resume": True, "model": "gpt2", "method": "cot"})
+        resolve({"out": str(out), "resume": True, "model": "gpt2", "method": "cot"})
 
 
 def test_a_slow_run_is_saved_by_the_clock(data, tmp_path, monkeypatch):

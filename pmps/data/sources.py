@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pmps.data.problems import Problem
-from pmps.data.readers import numbered, read_file, to_problems
+from pmps.data.columns import Columns
+from pmps.data.problems import BadRow, Problem
+from pmps.data.readers import Rows, file_rows, numbered
 from pmps.data.toy import toy_split
 from pmps.errors import UserError
 from pmps.hub import offline_unless_reachable
@@ -40,25 +42,63 @@ def is_name(source: str) -> bool:
     return source in HUB or source in TOY
 
 
-def load(
-    source: str,
-    split: str,
-    columns: tuple[str, str, str] = ("", "", ""),
-    skipped: Counter[str] | None = None,
-    skip_bad_rows: bool = False,
-) -> list[Problem]:
-    """A named set's `split`, or a whole file. Only training may skip rows, and only into `skipped`."""
+class Tally:
+    """Kept while the training rows are read: those left out, by reason, and a hash of all of them as stored."""
+
+    def __init__(self, skip_bad_rows: bool = False) -> None:
+        self.skip_bad_rows = skip_bad_rows
+        self.skipped: Counter[str] = Counter()
+        self.digest = hashlib.sha256()
+
+
+class TestSet(NamedTuple):
+    source: str  # a name, or an absolute path
+    problems: list[Problem]
+    whole: bool = True  # not cut short by --limit
+
+
+def load(source: str, split: str, columns: Columns | None = None, tally: Tally | None = None) -> list[Problem]:
+    """A named set's `split`, or a whole file. Only training, which has a `tally`, may skip bad rows."""
     if source in TOY:
-        return toy_split(split, equations=source == "toy-equations")
+        problems = toy_split(split, equations=source == "toy-equations")
+        if tally:
+            tally.digest.update(fingerprint(problems).encode())
+        return problems
     if source in HUB:
         splits = HUB[source].splits
         if split == "train" and split not in splits:
             raise UserError(f"{source} is a test set only: use it with --test, or train on another --data")
         rows = download(HUB[source].repository, HUB[source].config)[splits.get(split, splits["test"])]
-        return to_problems(numbered(rows.to_list()), source, ("",) * 3, skipped)
+        problems = to_problems(numbered(rows.to_list()), source, Columns(), tally, skip=tally is not None)
+        if split == "test" and source in BENCHMARKS:  # CODI's test script removes their double spaces
+            problems = [problem._replace(question=re.sub("  +", " ", problem.question)) for problem in problems]
+        return problems
     if not Path(source).is_file():
         raise UserError(f"{source} is neither a file nor one of the names {', '.join([*HUB, *TOY])}")
-    return read_file(Path(source), columns, skipped if skip_bad_rows else None)
+    columns = columns or Columns()
+    return to_problems(file_rows(Path(source), columns), source, columns, tally, bool(tally and tally.skip_bad_rows))
+
+
+def to_problems(rows: Rows, source: str, columns: Columns, tally: Tally | None, skip: bool) -> list[Problem]:
+    problems, first_fault = [], ""
+    for place, row in rows:
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            if all(value is None or value == "" for value in row.values()):
+                continue
+            if tally:
+                tally.digest.update(ascii(row).encode())
+            problems.append(columns.problem(row))
+        except (BadRow, UserError, RecursionError) as error:
+            fault = "values nested too deeply" if isinstance(error, RecursionError) else error
+            if not skip or not tally or isinstance(error, UserError):
+                raise UserError(f"{source}, {place}: {fault}") from None
+            tally.skipped[f"{source}: {fault}"] += 1
+            first_fault = first_fault or f": {fault}"
+    if not problems:
+        raise UserError(f"{source} holds no usable rows{first_fault}")
+    return problems
 
 
 @functools.cache
@@ -90,16 +130,17 @@ def complete(data: tuple[str, ...], valid: str, test: tuple[str, ...]) -> dict[s
     return {"data": tuple(map(absolute, data)), "valid": absolute(valid), "test": tuple(map(absolute, test))}
 
 
-def load_tests(sources: tuple[str, ...], columns: tuple[str, str, str]) -> dict[str, list[Problem]]:
+def load_tests(sources: tuple[str, ...], columns: Columns) -> dict[str, TestSet]:
     """Test sets by the name that their results get. Files of one name are told apart by their folder."""
     paths = {source: Path(source).absolute() for source in sources}
-    stems = Counter(path.stem for path in paths.values())
+    stems = {source: Path(path.name.removesuffix(".gz")).stem for source, path in paths.items()}
     tests = {}
     for source, path in paths.items():
-        name = path.stem if stems[path.stem] == 1 or is_name(source) else f"{path.parent.name}-{path.name}"
+        alone = list(stems.values()).count(stems[source]) == 1
+        name = stems[source] if alone or is_name(source) else f"{path.parent.name}-{path.name}"
         if name in tests:
             raise UserError(f"two test files would both be saved as {name}: rename {source}")
-        tests[name] = load(source, "test", columns)
+        tests[name] = TestSet(source if is_name(source) else str(path), load(source, "test", columns))
     return tests
 
 
@@ -114,9 +155,17 @@ def count_shared(train: list[Problem], held_out: dict[str, list[Problem]]) -> di
     return {name: count for name, count in counts.items() if count}
 
 
+def only_equations(problems: list[Problem]) -> bool:
+    """Whether these are rows like GSM8K-Aug's, which every version has read in the same way."""
+    return all(
+        all(step.startswith("<<") for step in p.steps) and "\n" not in p.question and not p.latex for p in problems
+    )
+
+
 def fingerprint(problems: list[Problem]) -> str:
-    """Of the contents, so that a file may be moved or saved in another form."""
+    """Of the problems as read, so that a file may be moved or saved in another form."""
     digest = hashlib.sha256()
     for problem in problems:
-        digest.update("\0".join([problem.question, *problem.steps, problem.answer, "\1"]).encode())
+        closing = [] if problem.closing == 1 else [str(problem.closing)]
+        digest.update("\0".join([problem.question, *problem.steps, problem.answer, *closing, "\1"]).encode())
     return digest.hexdigest()

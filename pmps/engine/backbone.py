@@ -66,6 +66,7 @@ class PackedBackbone(Backbone):
         self.recompute = False  # keep less for backward, and run each layer again there
         self.fused = False  # train through torch.compile
         self.budgets: Budgets | None = None
+        self.fingerprint = ""  # of the pretrained weights under a LoRA, which a run's folder does not hold
         install_packed_layers(lm)
 
     @property

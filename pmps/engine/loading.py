@@ -3,6 +3,7 @@
 transformers' models and peft take seconds to import, so they are imported when first needed.
 """
 
+import hashlib
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,19 @@ class Lora(NamedTuple):
 
 def load_backbone(name: str, lora: Lora) -> PackedBackbone:
     lm, tokenizer = toy.tiny_model() if name == "tiny" else load_pretrained(name)
+    frozen = fingerprint(lm) if lora.rank else ""
     lm = add_lora(lm, lora)
-    return PackedBackbone(lm, tokenizer) if lm.config.model_type in TESTED else checked_backbone(lm, tokenizer, name)
+    backbone = (
+        PackedBackbone(lm, tokenizer) if lm.config.model_type in TESTED else checked_backbone(lm, tokenizer, name)
+    )
+    backbone.fingerprint = frozen
+    return backbone
+
+
+def fingerprint(lm: nn.Module) -> str:
+    """From the first values of every tensor, rounded so that a copy saved in bfloat16 gives the same."""
+    samples = sorted(str(p.detach().flatten()[:16].bfloat16().tolist()) for p in lm.parameters())
+    return hashlib.sha256("".join(samples).encode()).hexdigest()
 
 
 def load_pretrained(name: str) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
-"""Writing a run's files so that an interruption never leaves half of one."""
+"""Writing a run's files so that an interruption never leaves half of one, and reading its logs."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -32,7 +33,15 @@ def write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
     write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A JSON Lines file's objects. A kill or a bad disk may have damaged a line, which is left out."""
+    rows = []
+    for line in path.read_bytes().split(b"\n"):
+        with contextlib.suppress(ValueError, RecursionError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl. A kill may have left half of one at the end."""
     path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    return [row for row in read_lines(path) if isinstance(row.get("step"), int)] if path.exists() else []

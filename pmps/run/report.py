@@ -5,7 +5,7 @@ from typing import Any
 
 from pmps.data.batches import Data
 from pmps.data.problems import Problem
-from pmps.data.sources import count_shared
+from pmps.data.sources import TestSet, count_shared
 from pmps.data.tokens import Example, tokenize
 from pmps.engine.hardware import device_name
 from pmps.engine.objective import PackedPMPS
@@ -56,7 +56,7 @@ def fitting_examples(problems: list[Problem], model: Reasoner, max_length: int, 
 
 
 def describe_run(
-    model: Reasoner, data: Data, tests: dict[str, list[Problem]], skipped: Counter[str], s: Settings
+    model: Reasoner, data: Data, tests: dict[str, TestSet], skipped: Counter[str], s: Settings
 ) -> dict[str, Any]:
     """Print the plan and anything odd about the data. Returns the same facts for config.json."""
     device, precision = model.backbone.table.device, str(model.backbone.precision).removeprefix("torch.")
@@ -72,7 +72,10 @@ def describe_run(
     for reason, count in skipped.items():
         say(f"Skipped {count:,} training rows: {reason}")
     without = describe_examples(model, data.train)
-    shared = count_shared([example.problem for example in data.train], {"validation": data.valid, **tests})
+    if long := sum(len(e.answer) - len(model.backbone.text.prompt) > s.max_answer_tokens for e in data.train):
+        say(f"Warning: {long:,} rows have an answer longer than --max-answer-tokens {s.max_answer_tokens}")
+    held_out = {"validation": data.valid} | {name: test.problems for name, test in tests.items()}
+    shared = count_shared([example.problem for example in data.train], held_out)
     for name, count in shared.items():
         say(f"Warning: {count:,} questions of {name} are also in the training data")
     rows = {"trained": len(data.train), "without_chain": without, "skipped": dict(skipped), "also_held_out": shared}

@@ -4,13 +4,23 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pmps.data.batches import Batches, Data, derive_seed
 from pmps.engine.reasoner import Reasoner, Stage
 from pmps.run import checkpoint, parallel
 from pmps.run.files import read_metrics, write_lines
 from pmps.settings import Settings
+
+
+class Part(NamedTuple):
+    """What one call of `fit` trains."""
+
+    data: Data
+    settings: Settings
+    folder: Path
+    stage: str = ""
+    steps_before: int = 0  # in the earlier stages
 
 
 def batches_of(data: Data, s: Settings) -> Batches:
@@ -31,13 +41,13 @@ def divide(stages: list[Stage], total: int) -> list[Stage]:
     return divided + [stage._replace(changes=stage.changes | {"epochs": 1, "max_steps": 0}) for stage in on_top]
 
 
-def remaining_stages(model: Reasoner, data: Data, settings: Settings) -> Iterator[tuple[Data, Settings, Path]]:
+def remaining_stages(model: Reasoner, data: Data, settings: Settings) -> Iterator[Part]:
     """Set the model up for each stage that is not finished, and yield what to call `fit` with."""
     out = Path(settings.out)
     if checkpoint.is_finished(out):
         return
     if not (stages := model.stages(data.train)):
-        yield data, settings, out
+        yield Part(data, settings, out)
         return
     stages = divide(stages, batches_of(data, settings).total)
     folders = [out / f"{i:02}-{stage.name}" for i, stage in enumerate(stages)]
@@ -51,7 +61,10 @@ def remaining_stages(model: Reasoner, data: Data, settings: Settings) -> Iterato
         parallel.say(f"Stage {i + 1} of {len(stages)}: {stage.name}")
         seed = derive_seed(settings.seed, i)
         model.enter(stage.name)
-        yield model.stage_data(data, seed), replace(settings, seed=seed, **stage.changes), folders[i]
+        stage_settings, before = replace(settings, seed=seed, **stage.changes), joined_metrics(folders[:i])
+        yield Part(
+            model.stage_data(data, seed), stage_settings, folders[i], stage.name, before[-1]["step"] if before else 0
+        )
         if i and parallel.rank() == 0:  # forty copies of a fully trained model would fill a disk
             checkpoint.remove_weights(folders[i - 1])
 
