@@ -8,6 +8,7 @@
 loop, and `Step` is one update. The loss is model.py's; pmps/ only makes it fast and keeps the records.
 """
 
+import gc
 import math
 import sys
 import time
@@ -23,10 +24,11 @@ from pmps.analysis.paper import paper_accuracies
 from pmps.data import sources
 from pmps.data.batches import Data, MicroBatch, derive_seed
 from pmps.engine.gradients import Gradients
-from pmps.engine.hardware import choose_device
+from pmps.engine.hardware import check_gpu, choose_device
 from pmps.engine.reasoner import Reasoner
-from pmps.errors import one_line_errors
+from pmps.errors import one_line_errors, skipped_if_out_of_memory
 from pmps.flags import parse_flags
+from pmps.methods import METHODS
 from pmps.model import Terms
 from pmps.run import checkpoint, folder, parallel, report
 from pmps.run.card import write_card
@@ -68,6 +70,7 @@ def run(settings: Settings) -> None:
         # Results. We report the final weights, as CODI does, and never choose a checkpoint by its score.
         # They are read back from the files, so these are the figures that evaluate.py will give.
         del model
+        gc.collect()  # the GPU is about to hold the model a second time
         if parallel.rank() == 0:
             results = {}
             if tests:
@@ -83,11 +86,16 @@ def fit(model: Reasoner, part: Part) -> None:
     data, settings, out = part.data, part.settings, part.folder
     batches = batches_of(data, settings)
     update = Step(model.train(), settings)
+    fixed_shapes = settings.compile and METHODS[settings.method].fixed_shapes
+    update.gradients.prepare(batches, measure=model.backbone.table.is_cuda, fixed_shapes=fixed_shapes)
+    parallel.say(
+        f"batch {settings.batch_size}, {update.gradients.describe(update.gradients.size)}, group {settings.group_size}"
+    )
+
     # The data's order, dropout and both schedules follow from the seed and the step, so the step is all we resume.
-    start = checkpoint.load_checkpoint(model, update.optimizer, out)
+    start = checkpoint.load_checkpoint(model, out, update.optimizer, update.scaler)
     leader = parallel.rank() == 0  # under torchrun, only one process validates and writes
     saved_at = time.monotonic()
-    parallel.say(f"batch {settings.batch_size}, micro-batch {update.gradients.size}, group {settings.group_size}")
 
     monitor = Monitor(out, start, batches.total, settings.tracker, vars(settings))
     with monitor, parallel.deferred_signals() as received_signal:
@@ -104,8 +112,10 @@ def fit(model: Reasoner, part: Part) -> None:
             if validate or last or step == 1 or step % settings.log_every == 0:
                 values = monitor.measure() | {"lr": lr, "epoch": step / batches.per_epoch}
                 if validate and leader:
-                    values["valid_accuracy"] = evaluate.summarize(evaluate.predict(model, data.valid))["accuracy"]
-                    values |= measure_health(model, data.valid, settings.group_size)
+                    with skipped_if_out_of_memory("this validation"):
+                        values["valid_accuracy"] = evaluate.summarize(evaluate.predict(model, data.valid))["accuracy"]
+                        values |= measure_health(model, data.valid, settings.group_size)
+                    model.train()
                 monitor.log(step, values)
 
             # Save. Ctrl-C and SIGTERM wait for this point, so that the step in progress is not lost.
@@ -118,7 +128,7 @@ def fit(model: Reasoner, part: Part) -> None:
             if signal or overdue or (step % settings.save_every == 0 and not last):
                 monitor.check()  # stops on a NaN, so that it never replaces a good checkpoint
                 if leader:
-                    checkpoint.save_checkpoint(model, update.optimizer, step, out)
+                    checkpoint.save_checkpoint(model, out, update.optimizer, update.scaler, step)
                 parallel.wait()
                 saved_at = time.monotonic()
             if signal:
@@ -133,25 +143,37 @@ class Step:
     """One update of the weights."""
 
     def __init__(self, model: Reasoner, settings: Settings) -> None:
-        self.model, self.clip = model, settings.clip
+        self.model, self.clip, device = model, settings.clip, model.backbone.table.device
         self.optimizer = make_optimizer(model, settings.weight_decay)
-        self.gradients = Gradients(model, self.forward_and_backward, settings.micro_batch_size or settings.group_size)
+        # Small gradients underflow in float16, so there the loss is scaled up. In other precisions this does nothing.
+        self.scaler = torch.amp.GradScaler(device.type, 2.0**10, enabled=model.backbone.precision == torch.float16)
+        # A GPU starts from the whole batch and finds what fits. Other devices gain nothing from more than a group.
+        size = settings.micro_batch_size or (settings.batch_size if device.type == "cuda" else settings.group_size)
+        self.gradients = Gradients(model, self.forward_and_backward, min(size, settings.batch_size))
 
     def forward_and_backward(self, batch: MicroBatch) -> Terms:
         with self.model.backbone.autocast():  # matrix products in low precision, and all else in float32
             terms = self.model.loss(batch)  # Eq. 10 and its parts
-        terms["loss"].backward()
+        self.scaler.scale(terms["loss"]).backward()
         return terms
 
     def __call__(self, batch: MicroBatch, lr: float) -> Terms:
         torch.manual_seed(derive_seed(batch.seed, parallel.rank()))  # for dropout
         # Calls forward_and_backward on as much of the batch at a time as fits, and adds the gradients up.
         terms = self.gradients.compute(batch)
+
+        # Clip the true gradient, and take AdamW's step. The scaler skips it if float16 has overflowed.
+        self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.gradients.parameters, self.clip or math.inf)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
-        return terms | {"grad_norm": norm / parallel.world()}  # the log adds up the processes' terms
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+        figures = {"grad_norm": norm}
+        if self.scaler.is_enabled():
+            figures["loss_scale"] = self.scaler.scale(torch.ones_like(norm))
+        return terms | figures if parallel.rank() == 0 else terms  # the log adds up the processes' terms
 
 
 def make_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.AdamW:
@@ -182,8 +204,10 @@ def is_multiple(step: int, interval: int) -> bool:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with one_line_errors(out_of_memory="lower --micro-batch-size or add --recompute, and add --resume"):
+    advice = "the model is too large for this device. If it has been trained, evaluate.py --device cpu can score it"
+    with one_line_errors(out_of_memory=advice):
         settings = resolve(parse_flags(arguments))
+        check_gpu(settings.device)
         with parallel.process_group(choose_device(settings.device)):
             run(settings)
 

@@ -2,19 +2,27 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
 from pmps.data.problems import Problem
 
 
-def save_random_gpt2(folder: Path) -> None:
+def word_tokenizer(vocabulary: int) -> Any:
+    """One token for each number, and for each word of "The answer is:"."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
-    config = GPT2Config()
-    words = [*map(str, range(config.vocab_size - 5)), "The", "answer", "is", ":", "<|endoftext|>"]
+    words = [*map(str, range(vocabulary - 5)), "The", "answer", "is", ":", "<|endoftext|>"]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[-1]).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[-1])
+
+
+def save_random_gpt2(folder: Path) -> None:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config()
+    word_tokenizer(config.vocab_size).save_pretrained(folder)
     GPT2LMHeadModel(config).save_pretrained(folder)
 
 

@@ -17,6 +17,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
+def skipped_if_out_of_memory(what: str) -> Iterator[None]:
+    """For work that a run can do without."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"Out of memory: skipped {what}")
+
+
+@contextmanager
 def one_line_errors(out_of_memory: str = "lower --batch-size") -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the console cannot show
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -87,11 +87,15 @@ class Settings:
     max_chain_tokens: int = setting(1024, "most tokens of written reasoning", positive=True, free=True)
 
     # Speed, memory and records. None of these changes the objective.
-    micro_batch_size: int = setting(0, "examples per pass, in whole groups; 0 fits it to the device", free=True)
+    micro_batch_size: int = setting(0, "examples per pass, in whole groups; 0 finds the most that fit a GPU", free=True)
     recompute: bool = setting(False, "save memory by recomputing each layer in backward", free=True)
-    compile: bool = setting(False, "run the layers through torch.compile", free=True)
+    compile: bool = setting(
+        False, "fuse the layers with torch.compile; on a GPU, replay steps as CUDA graphs", free=True
+    )
     device: str = setting("auto", "where to run", choices=("auto", "cuda", "mps", "cpu"), free=True)
-    precision: str = setting("auto", "of matrix products", choices=("auto", "bfloat16", "float32"), free=True)
+    precision: str = setting(
+        "auto", "of matrix products", choices=("auto", "bfloat16", "float16", "float32"), free=True
+    )
     log_every: int = setting(10, "steps between lines of metrics.jsonl", positive=True, free=True)
     save_every: int = setting(
         500, "steps between checkpoints; there is also one every 15 minutes", positive=True, free=True

@@ -1,5 +1,6 @@
 """Small random models, a few problems of our own, and shorthand for the tests."""
 
+import contextlib
 import json
 import os
 import sys
@@ -61,15 +62,15 @@ def stir(model):
     """LoRA starts with one factor at zero, which would hide most mistakes."""
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
-            parameter.data.normal_(std=0.05)
+            parameter.data.copy_(torch.randn(parameter.shape) * 0.05)  # drawn on the host, so alike on any device
     return model
 
 
-def make_model(architecture="gpt2", **changes):
+def make_model(architecture="gpt2", shape=None, **changes):
     """A small model with non-zero LoRA, in eval mode."""
     small = {"latents": 3, "lora_rank": 4, "lora_alpha": 8, "batch_size": 8, "group_size": 2, "prototype_dim": 8}
     settings = make_settings(**small | {"precision": "float32", "device": "cpu", "max_answer_tokens": 5} | changes)
-    with mock.patch.object(loading, "load_pretrained", lambda _: make_lm(architecture)):
+    with mock.patch.object(loading, "load_pretrained", lambda _: make_lm(architecture, **shape or {})):
         model = stir(build_model(settings)).eval()
     model.settings = settings  # for the reference, which must not take them from the code under test
     return model
@@ -88,14 +89,18 @@ def gradients(model):
     return found
 
 
-def terms_and_gradients(model, batch, size=100):
+def backward_of(model):
     def backward(part):
         with model.backbone.autocast():
             terms = model.loss(part)
         terms["loss"].backward()
         return terms
 
-    return Gradients(model, backward, size).compute(batch), gradients(model)
+    return backward
+
+
+def terms_and_gradients(model, batch, size=100):
+    return Gradients(model, backward_of(model), size).compute(batch), gradients(model)
 
 
 def assert_matches(model, batch, expected, size=100):
@@ -106,6 +111,12 @@ def assert_matches(model, batch, expected, size=100):
     assert any(gradient.abs().max() > 1e-3 for gradient in expected_gradients.values())
     close({name: terms[name] for name in expected}, {name: value.detach() for name, value in expected.items()})
     close(actual_gradients, expected_gradients)
+
+
+def without_autocast(monkeypatch):
+    """For the meta device, which has none."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
 
 
 def close(actual, expected, tolerance=1e-5):

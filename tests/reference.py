@@ -83,15 +83,18 @@ class Plain:
         """Take the engine's attention, and its forward for the layers and for LoRA, out of the model."""
         self.attention = self.lm.config._attn_implementation
         self.lm.set_attn_implementation("eager")
-        self.forwards = {
-            module: vars(module).pop("forward") for module in self.lm.modules() if "forward" in vars(module)
-        }
+        self.forwards = {m: vars(m).pop("forward") for m in self.lm.modules() if "forward" in vars(m)}
+        self.classes = {m: type(m) for m in self.lm.modules() if type(m).__name__ == "FastLora"}
+        for module, fast in self.classes.items():
+            module.__class__ = fast.__base__
         return self
 
     def __exit__(self, *_):
         self.lm.set_attn_implementation(self.attention)
         for module, forward in self.forwards.items():
             module.forward = forward
+        for module, fast in self.classes.items():
+            module.__class__ = fast
 
     def embed(self, ids):
         return self.lm.get_input_embeddings()(torch.tensor(list(ids), dtype=torch.long))

@@ -1,7 +1,5 @@
 """The efficient step against the plain one, and the properties of the backbone beneath it."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -27,6 +25,7 @@ from helpers import (
     make_model,
     make_tokenizer,
     terms_and_gradients,
+    without_autocast,
 )
 
 QUESTIONS = [problem.question for problem in PROBLEMS]
@@ -159,7 +158,7 @@ def test_no_work_is_done_twice():
 def test_a_step_never_reads_from_the_device(architecture, monkeypatch):
     # Tensors on the meta device have no values: reading one, or taking a shape from one, raises.
     model = make_model(architecture).train().to("meta")
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    without_autocast(monkeypatch)
     monkeypatch.setattr(train, "make_optimizer", lambda model, _: torch.optim.AdamW(model.parameters()))
     terms = train.Step(model, model.settings)(make_batch(model), 0.1)
     assert terms["loss"].is_meta and terms["grad_norm"].is_meta and terms["prototype_usage"].is_meta

@@ -7,8 +7,6 @@ import json
 import random
 import re
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 import pmps
@@ -16,6 +14,8 @@ from pmps.data import sources
 from pmps.data.problems import Problem, make_problem
 from pmps.errors import UserError
 
+pyarrow = pytest.importorskip("pyarrow")  # it comes with `datasets`, which the GPU tests do without
+pytest.importorskip("pyarrow.parquet")
 EXPECTED = [
     Problem('Zoë buys 2 "crêpes", at $617; total?', ("<<2*617=1234>>",), "1234"),
     Problem("Ten, halved, twice less 0?", ("<<10/2=5>>", "<<5-0=5>>"), "5"),

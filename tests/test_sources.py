@@ -5,9 +5,6 @@ import subprocess
 import sys
 import types
 
-import datasets
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from pmps import evaluate, train
@@ -20,6 +17,8 @@ from pmps.hub import offline_unless_reachable
 
 from helpers import ONE_THREAD, ROOT, command, read_json, write_problems
 
+datasets, pyarrow = pytest.importorskip("datasets"), pytest.importorskip("pyarrow")
+pytest.importorskip("pyarrow.parquet")
 STEPS = ("<<1+1=2>>", "<<2*3=6>>")
 ROWS = {
     "gsm8k-aug": lambda q: {"question": q, "steps": list(STEPS), "answer": "6"},

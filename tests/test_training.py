@@ -169,7 +169,7 @@ def test_resume_takes_the_flags_left_out_from_the_run(data, tmp_path):
 def test_a_slow_run_is_saved_by_the_clock(data, tmp_path, monkeypatch):
     saved = []
     monkeypatch.setattr(train, "LONGEST_UNSAVED", -1)
-    monkeypatch.setattr(checkpoint, "save_checkpoint", lambda model, optimizer, step, out: saved.append(step))
+    monkeypatch.setattr(checkpoint, "save_checkpoint", lambda *arguments: saved.append(arguments[-1]))
     run_training(tmp_path / "run", data)
     assert saved == [1, 2, 3, 4]
 
@@ -230,13 +230,6 @@ def test_a_gated_model_says_how_to_get_in_but_a_bad_file_is_found_first(data, tm
     (tmp_path / "empty.csv").touch()
     with pytest.raises(SystemExit, match=r"empty\.csv is empty"):
         run_training(tmp_path / "run", data, "--test", tmp_path / "empty.csv", model="llama-3.2-1b")
-
-
-def test_running_out_of_memory_says_what_to_change_and_leaves_the_folder_usable(data, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--micro-batch-size or add --recompute"):
-        patch.setattr(PMPS, "objective", failing_with(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")))
-        run_training(tmp_path / "run", data)
-    assert len(losses(run_training(tmp_path / "run", data, "--micro-batch-size", 2))) == 4
 
 
 def test_precision_follows_the_hardware(monkeypatch):

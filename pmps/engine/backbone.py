@@ -115,13 +115,13 @@ class PackedBackbone(Backbone):
 
         training = torch.is_grad_enabled()
         visit = Visit(layout, [block.layers for block in busy], self.recompute and training, self.fused and training)
-        hidden_states = self.lm.get_decoder()(
+        last_level = self.lm.get_decoder()(
             inputs_embeds=take(inputs.flatten(0, 1), packing.cells)[None],
             position_ids=take(self.send(positions).flatten(), packing.cells)[None],
-            output_hidden_states=True,
             use_cache=False,
             visit=visit,
-        ).hidden_states
+        ).last_hidden_state
+        hidden_states = [*visit.inputs, last_level]
         busy = [block._replace(layers=[layer[i] for layer in visit.present]) for i, block in enumerate(busy)]
 
         at_anchor = torch.empty(0)

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import subprocess
 
 import torch
 from torch import Tensor
@@ -16,6 +18,32 @@ def choose_device(name: str) -> torch.device:
     if not available[name]:
         raise UserError(f"--device {name} is not available here: leave the flag out")
     return torch.device(name, int(os.environ.get("LOCAL_RANK", 0))) if name == "cuda" else torch.device(name)
+
+
+def check_gpu(name: str) -> None:
+    """Stop if --device `name` means a GPU that is here but that torch cannot use: on the CPU, a run takes weeks."""
+    if name not in ("auto", "cuda") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    if not torch.cuda.is_available() and not has_nvidia_gpu():
+        return
+    try:
+        torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").sum().item()  # an old card fails only here
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use it ({str(error).splitlines()[0]}). "
+            "Install the build of torch that suits the card and its driver (see pytorch.org), or give --device cpu"
+        ) from error
+
+
+def has_nvidia_gpu() -> bool:
+    """As the driver sees it, whatever torch was built for."""
+    program = shutil.which("nvidia-smi")
+    return bool(program) and b"GPU 0" in subprocess.run([str(program), "-L"], capture_output=True).stdout
+
+
+def gains_from_float16(device: torch.device) -> bool:
+    """Cards such as the T4 and the V100 have matrix units for float16 but not for bfloat16."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7
 
 
 def device_name(device: torch.device) -> str:

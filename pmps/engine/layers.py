@@ -24,6 +24,7 @@ class Visit:
     recompute: bool
     fused: bool
     present: list[list[list[Segment]]] = field(default_factory=list)  # by layer, then by block
+    inputs: list[Tensor] = field(default_factory=list)  # transformers' own hooks for these would split compiled layers
 
 
 def install_packed_layers(lm: Any) -> None:
@@ -41,7 +42,7 @@ def install_packed_layers(lm: Any) -> None:
         if isinstance(module, GradientCheckpointingLayer):  # the base class of transformers' layers
             module.forward = functools.partial(visit_layer, module)
         elif hasattr(module, "lora_A"):
-            module.forward = functools.partial(lora_forward, module)
+            module.__class__ = with_fast_forward(type(module))
 
 
 def visit_layer(layer: nn.Module, *args: Any, visit: Visit, **kwargs: Any) -> Tensor:
@@ -50,10 +51,13 @@ def visit_layer(layer: nn.Module, *args: Any, visit: Visit, **kwargs: Any) -> Te
     past = [layers[index] if layers else [] for layers in visit.past]
     # Batches with several blocks are rare, and each would need another compilation.
     run = compiled_layer() if visit.fused and len(past) == 1 else run_layer
+    if visit.fused and index == 0:  # its input is a view, for which every graph would be compiled a second time
+        args = (args[0].clone(), *args[1:])
     if visit.recompute:  # exact, because a pass never changes the keys and values that it was given
         run = functools.partial(checkpoint, run, use_reentrant=False)
     states, present = run(layer, visit.layout, past, args, kwargs)
     visit.present.append(present)
+    visit.inputs.append(args[0])
     return states
 
 
@@ -79,6 +83,12 @@ def compiled_layer() -> Callable:
             return compiled(*args)
 
     return run
+
+
+@functools.cache
+def with_fast_forward(lora_class: type) -> type:
+    """A subclass, because torch.compile would compile each layer anew if each had a `forward` of its own."""
+    return type("FastLora", (lora_class,), {"forward": lora_forward})
 
 
 def lora_forward(layer: Any, x: Tensor) -> Tensor:

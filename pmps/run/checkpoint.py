@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from pmps.engine.backbone import PackedBackbone
 from pmps.engine.reasoner import Reasoner
@@ -93,23 +94,33 @@ def remove_weights(folder: Path) -> None:
     shutil.rmtree((folder / ADAPTER).parent, ignore_errors=True)
 
 
-def save_checkpoint(model: nn.Module, optimizer: torch.optim.Optimizer, step: int, folder: Path) -> None:
+def save_checkpoint(
+    model: nn.Module, folder: Path, optimizer: torch.optim.Optimizer, scaler: GradScaler, step: int
+) -> None:
     """One file, so that it is replaced whole. The schedules, the random state and the
     position in the data are functions of the seed and `step`, which therefore stands for them."""
     tensors = {"step": torch.tensor(step)}
+    tensors |= {f"scaler/{key}": torch.tensor(value) for key, value in scaler.state_dict().items()}  # float16 only
     for name, parameter in trained(model).items():
         tensors[f"model/{name}"] = parameter
         tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
     write_tensors(folder / CHECKPOINT, tensors)
 
 
-def load_checkpoint(model: nn.Module, optimizer: torch.optim.Optimizer | None, folder: Path) -> int:
+def load_checkpoint(
+    model: nn.Module, folder: Path, optimizer: torch.optim.Optimizer | None = None, scaler: GradScaler | None = None
+) -> int:
     """Restore the folder's checkpoint and return its step, or 0 if there is none."""
     path = folder / CHECKPOINT
     if not path.exists():
         return 0
     tensors, step = read_tensors(path), torch.tensor(0)
     targets: dict[str, Tensor] = {"step": step}
+    scaling = {
+        name.removeprefix("scaler/"): tensors.pop(name).item() for name in list(tensors) if name.startswith("scaler/")
+    }
+    if scaler and scaling:
+        scaler.load_state_dict(scaling)
     if optimizer is None:
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("optimizer/")}
     for name, parameter in trained(model).items():

@@ -112,7 +112,7 @@ def load_latest(model: Reasoner, run: Path) -> str:
             checkpoint.load_weights(model, place)
             print(f"{run} is unfinished: using its weights from the end of {place.name}")
             return stage
-        if step := checkpoint.load_checkpoint(model, None, place):
+        if step := checkpoint.load_checkpoint(model, place):
             print(f"{run} is unfinished: using its checkpoint at step {step}" + (f" of {place.name}" if stage else ""))
             return stage
     raise UserError(f"{run} has no weights yet: train it with train.py --resume --out {run}")

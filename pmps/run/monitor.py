@@ -16,6 +16,7 @@ from pmps.model import Terms
 from pmps.run import parallel
 from pmps.run.files import read_metrics, write_lines
 
+WARM_UP = 1  # steps whose time says nothing about the rest
 ON_THE_BAR = {
     "loss": "loss",
     "ce_student": "stu",
@@ -32,6 +33,7 @@ class Monitor:
     def __init__(self, out: Path, start: int, total: int, tracker: str, settings: dict[str, Any]) -> None:
         self.path, self.writes = out / "metrics.jsonl", parallel.rank() == 0
         self.pending: dict[int, Terms] = {}
+        self.start, self.total, self.projected = start, total, False
         self.restart_clock()
         if self.writes and self.path.exists():  # steps after the checkpoint are about to be logged again
             write_lines(self.path, [row for row in read_metrics(out) if row["step"] <= start])
@@ -50,7 +52,7 @@ class Monitor:
 
     def record(self, step: int, terms: Terms, examples: int) -> None:
         self.pending[step] = terms
-        self.examples += examples
+        self.examples, self.steps = self.examples + examples, self.steps + 1
         self.bar.update()
 
     def check(self) -> dict[str, float]:
@@ -60,6 +62,9 @@ class Monitor:
         shares = parallel.gather({step: fetch(terms) for step, terms in pending.items()})  # one per process
         for step in pending:
             latest = {name: sum(share[step].get(name, 0) for share in shares) for name in shares[0][step]}
+            # In float16 a gradient that overflows is routine: the step is skipped, and the loss is scaled less.
+            if latest.get("loss_scale", 0) > 1e-3 and not math.isfinite(latest["grad_norm"]):
+                del latest["grad_norm"]
             if bad := [name for name, value in latest.items() if not math.isfinite(value)]:
                 raise UserError(
                     f"{', '.join(bad)} not finite at step {step}; nothing from that step on was saved. "
@@ -80,6 +85,11 @@ class Monitor:
                 file.write(json.dumps({"step": step, **values}) + "\n")
             shown = [f"{label} {values[name]:.2f}" for name, label in ON_THE_BAR.items() if name in values]
             self.bar.set_postfix_str(" ".join([f"{values['examples_per_second']:.4g} ex/s,", *shown]), refresh=False)
+            if not self.projected and self.start + WARM_UP <= step - self.steps and step < self.total:
+                self.projected = True
+                hours = (self.total - step) * values["seconds"] / self.steps / 3600
+                time_left = f"{hours:.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+                self.bar.write(f"At this speed the remaining {self.total - step:,} steps take {time_left}")
             if "valid_accuracy" in values:
                 self.bar.write(f"step {step}: {describe_validation(values)}")
             if self.tracker:
@@ -87,7 +97,7 @@ class Monitor:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        self.examples, self.wall, self.cpu = 0, time.perf_counter(), time.process_time()
+        self.examples, self.steps, self.wall, self.cpu = 0, 0, time.perf_counter(), time.process_time()
 
 
 def fetch(terms: Terms) -> dict[str, float]:

@@ -7,7 +7,7 @@ from pmps.data.batches import Data
 from pmps.data.problems import Problem
 from pmps.data.sources import TestSet, count_shared
 from pmps.data.tokens import Example, tokenize
-from pmps.engine.hardware import device_name
+from pmps.engine.hardware import device_name, gains_from_float16
 from pmps.engine.objective import PackedPMPS
 from pmps.engine.reasoner import Reasoner
 from pmps.errors import UserError
@@ -65,6 +65,8 @@ def describe_run(
     say(f"{s.method} on {s.model}: {parameters:,} trained parameters, {parallel.world()} x {device.type}, {precision}")
     epochs = steps.total / steps.per_epoch
     say(f"{len(data.train):,} training rows, {steps.total:,} steps ({epochs:.3g} epochs), seed {s.seed}")
+    if s.precision == "auto" and gains_from_float16(device):
+        say("This card has no bfloat16. --precision float16 should be several times faster than float32")
     if assumed := nearest_preset(s.model).assumed:
         listed = " ".join(f"{flag(name)} {getattr(s, name)}" for name in assumed)
         say(f"The paper does not give these settings for this model: {listed}")
