@@ -28,15 +28,7 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-import sources
 import torch
-from config import Parser, Settings, add_flags, make_settings, positive
-from data import Data, Text, tokenize
-from errors import one_line_errors
-from hardware import choose_device, choose_precision
-from loading import add_lora, load_pretrained
-from methods import METHODS, build_model
-from problems import Problem
 
 from experiments.stand_ins import random_problems, save_random_gpt2
 from pmps import evaluate, train

@@ -154,8 +154,8 @@ def measure(model: Reasoner, problems: list[Problem], group_size: int) -> dict[s
         "accuracy": interventions(model, examples, latents),
         "top_tokens": [{**p._asdict(), "tokens": top} for p, top in zip(shown, tops, strict=True)],
     }
-    has_prototypes = isinstance(model, PackedPMPS) and model.proto_weight and model.ablation.prototypes
-    if has_prototypes and any(example.cot_length for example in examples):
+    has_chains = any(example.cot_length for example in examples)
+    if isinstance(model, PackedPMPS) and model.proto_weight and model.ablation.prototypes and has_chains:
         result["prototypes"] = prototype_view(model, examples, group_size)
     return result
 

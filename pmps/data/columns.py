@@ -81,7 +81,7 @@ class Columns:
 def find_columns(names: tuple[str, ...], flags: tuple[tuple[str, str], ...]) -> dict[str, str]:
     flagged = {role: fold(name) for role, name in flags if fold(name) in map(fold, names)}
     free = [name for name in names if fold(name) not in flagged.values()]
-    found = {}
+    found: dict[str, str] = {}
     for role, preferences in NAMES.items():
         if role == "answer" and {"options", "choices"} & set(map(fold, names)):  # elsewhere it is usually a verdict
             preferences = [*preferences, {"correct"}]

@@ -42,7 +42,7 @@ def install_packed_layers(lm: Any) -> None:
         if isinstance(module, GradientCheckpointingLayer):  # the base class of transformers' layers
             module.forward = functools.partial(visit_layer, module)
         elif hasattr(module, "lora_A"):
-            module.__class__ = with_fast_forward(type(module))
+            module.__class__ = with_fast_forward(module.__class__)
 
 
 def visit_layer(layer: nn.Module, *args: Any, visit: Visit, **kwargs: Any) -> Tensor:
@@ -86,7 +86,7 @@ def compiled_layer() -> Callable:
 
 
 @functools.cache
-def with_fast_forward(lora_class: type) -> type:
+def with_fast_forward(lora_class: Any) -> type:
     """A subclass, because torch.compile would compile each layer anew if each had a `forward` of its own."""
     return type("FastLora", (lora_class,), {"forward": lora_forward})
 

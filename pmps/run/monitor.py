@@ -52,7 +52,8 @@ class Monitor:
 
     def record(self, step: int, terms: Terms, examples: int) -> None:
         self.pending[step] = terms
-        self.examples, self.steps = self.examples + examples, self.steps + 1
+        self.examples += examples
+        self.steps += 1
         self.bar.update()
 
     def check(self) -> dict[str, float]:
@@ -97,7 +98,8 @@ class Monitor:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        self.examples, self.steps, self.wall, self.cpu = 0, 0, time.perf_counter(), time.process_time()
+        self.examples = self.steps = 0
+        self.wall, self.cpu = time.perf_counter(), time.process_time()
 
 
 def fetch(terms: Terms) -> dict[str, float]:
