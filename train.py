@@ -57,12 +57,13 @@ def run(settings: Settings) -> None:
     model = build_model(settings)
     data = Data(report.fitting_examples(problems, model, settings.max_length, tally.skipped), valid)
     facts = report.describe_run(model, data, tests, tally.skipped, settings)
-
     if settings.dry_run:
         return
 
+    # The hashes let a resumed run, or a later evaluation, notice that its data or its base model has been swapped.
     facts |= {"data_hash": sources.fingerprint(problems), "rows_hash": tally.digest.hexdigest()}
-    with folder.claim(settings, model, facts, reading_may_differ=not sources.only_equations(problems)):
+    facts["model_hash"] = model.backbone.fingerprint
+    with folder.claim(settings, facts, reading_may_differ=not sources.only_equations(problems)):
         # Training. PMPS has one stage; some comparison methods have a curriculum of several.
         for part in remaining_stages(model, data, settings):
             fit(model, part)
@@ -86,17 +87,18 @@ def fit(model: Reasoner, part: Part) -> None:
     data, settings, out = part.data, part.settings, part.folder
     batches = batches_of(data, settings)
     update = Step(model.train(), settings)
+    # A GPU rehearses first, to find how much of a batch fits at once. --compile is checked against the eager step.
     fixed_shapes = settings.compile and METHODS[settings.method].fixed_shapes
     update.gradients.prepare(batches, measure=model.backbone.table.is_cuda, fixed_shapes=fixed_shapes)
-    parallel.say(
-        f"batch {settings.batch_size}, {update.gradients.describe(update.gradients.size)}, group {settings.group_size}"
-    )
+    micro_batch = update.gradients.describe(update.gradients.size)
+    parallel.say(f"batch {settings.batch_size}, {micro_batch}, group {settings.group_size}")
 
     # The data's order, dropout and both schedules follow from the seed and the step, so the step is all we resume.
     start = checkpoint.load_checkpoint(model, out, update.optimizer, update.scaler)
     leader = parallel.rank() == 0  # under torchrun, only one process validates and writes
     saved_at = time.monotonic()
 
+    # The loop. Batches are drawn at random, never sorted by length: Sinkhorn needs each group to be a fair sample.
     monitor = Monitor(out, start, batches.total, settings.tracker, vars(settings))
     with monitor, parallel.deferred_signals() as received_signal:
         for step, batch in enumerate(batches.after(start), start + 1):
@@ -118,11 +120,12 @@ def fit(model: Reasoner, part: Part) -> None:
                     model.train()
                 monitor.log(step, values)
 
-            # Save. Ctrl-C and SIGTERM wait for this point, so that the step in progress is not lost.
             if is_multiple(part.steps_before + step, settings.keep_every):
                 monitor.check()
                 if leader:
                     keep_weights(model, Path(settings.out), part.stage, part.steps_before + step)
+
+            # Save. Ctrl-C and SIGTERM wait for this point, so that the step in progress is not lost.
             signal = received_signal()
             overdue = parallel.anyone(time.monotonic() - saved_at > LONGEST_UNSAVED)
             if signal or overdue or (step % settings.save_every == 0 and not last):

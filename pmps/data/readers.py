@@ -59,6 +59,8 @@ def text_rows(text: str) -> Rows:
         steps, marker, answer = rest.rpartition("####")
         if line.count("||") > 1 or rest.count("####") > 1:
             yield f"line {number}", BadRow("more than one '||' or '####': put each problem on its own line")
+        elif re.match(r"\s*-?[\d.,]+\s*\|", answer) and marker:
+            yield f"line {number}", BadRow("a '|' after the answer: the line must end with '#### answer'")
         elif marker:
             yield f"line {number}", {"question": question, "steps": steps, "answer": answer}
         elif line.strip():
@@ -147,6 +149,8 @@ def table_rows(text: str, path: Path, usual: str, columns: Columns) -> Rows:
                 pass
             elif fold(row[found["question"]]) in ("total", "sum", "grand total"):
                 yield f"line {line}", BadRow("this looks like a spreadsheet's total, not a problem: delete the row")
+            elif re.fullmatch(r"#(?:N/A|[A-Z/0]+[!?]|#+)", value):
+                yield f"line {line}", BadRow(f"the answer {value} is a spreadsheet's error message")
             elif is_local_number(value, delimiter):
                 yield f"line {line}", BadRow(f"the answer {value!r} is ambiguous: write it like 1234.5")
             else:

@@ -32,6 +32,7 @@ class Gradients:
     def __init__(self, model: Reasoner, backward: Backward, micro_batch_size: int) -> None:
         self.model, self.backward, self.size = model, backward, micro_batch_size
         self.replay: Replay | None = None
+        self.equal_parts = False  # a shorter last micro-batch would not fit the fixed shapes
         self.failures = 0  # steps in a row that did not fit
         # Every gradient is a view of one tensor, so clearing them, or summing them over processes, is one operation.
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -67,7 +68,8 @@ class Gradients:
     def within_memory(self, work: Callable[[int], Result], batch: MicroBatch) -> tuple[Result, int]:
         """`work(size)` at the largest size that fits, and that size. Recomputation is the last resort."""
         groups = max(1, math.ceil(len(batch.examples) / batch.group_size))
-        even = {math.ceil(groups / passes) * batch.group_size for passes in range(1, groups + 1)}
+        passes = [n for n in range(1, groups + 1) if not self.equal_parts or groups % n == 0]
+        even = {math.ceil(groups / n) * batch.group_size for n in passes}
         first = min(self.size, max(even))
         attempts = [
             (size, self.model.backbone.recompute) for size in sorted({first, *even}, reverse=True) if size <= first
@@ -98,6 +100,8 @@ class Gradients:
         heavy = max(map(own_share, itertools.islice(batches.after(0), 20)), key=self.tokens)
         if not heavy.examples or not (measure or self.model.backbone.fused):
             return
+        self.equal_parts = fixed_shapes
+        gc.collect()  # an earlier stage's optimiser must not count against this one
 
         def rehearse(size: int) -> None:
             self.replay = None

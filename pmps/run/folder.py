@@ -13,7 +13,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from pmps.engine.reasoner import Reasoner
 from pmps.errors import UserError
 from pmps.run import checkpoint, parallel
 from pmps.run.files import write_json
@@ -72,9 +71,9 @@ def check_settings(out: Path, given: dict[str, Any], also: tuple[str, ...] = ())
         raise UserError(f"cannot resume {out}: {differences}. Keep those, or choose another --out")
 
 
-def check_base_model(run: Path, model: Reasoner, name: str) -> None:
+def check_base_model(run: Path, fingerprint: str, name: str) -> None:
     config = read_config(run)
-    if config.get("model_hash") not in (None, "", model.backbone.fingerprint):
+    if config.get("model_hash") not in (None, "", fingerprint):
         raise UserError(f"{name} has other weights than {config['settings']['model']} had when {run} was trained on it")
 
 
@@ -98,9 +97,7 @@ def check_data(settings: Settings, facts: dict[str, Any], reading_may_differ: bo
 
 
 @contextmanager
-def claim(
-    settings: Settings, model: Reasoner, facts: dict[str, Any], reading_may_differ: bool = False
-) -> Iterator[None]:
+def claim(settings: Settings, facts: dict[str, Any], reading_may_differ: bool = False) -> Iterator[None]:
     """Hold the folder against a second process, and record the run in it."""
     out = Path(settings.out)
     if parallel.rank() > 0:
@@ -117,7 +114,7 @@ def claim(
         resuming = settings.resume and has_progress(out)
         if resuming:
             check_settings(out, vars(settings))
-            check_base_model(out, model, settings.model)
+            check_base_model(out, facts["model_hash"], settings.model)
             check_data(settings, facts, reading_may_differ)
         else:
             check_free(out)
@@ -126,7 +123,7 @@ def claim(
             if began["format"] == 1 and settings.proto_weight:
                 print(f"{out} began under version 0.1's process loss, and continues under today's: see CHANGELOG.md")
             config = {"format": FORMAT, "began_in_format": began.get("began_in_format", began["format"])}
-            config |= {"settings": dataclasses.asdict(settings), "model_hash": model.backbone.fingerprint}
+            config |= {"settings": dataclasses.asdict(settings)}
             write_json(out / "config.json", config | facts | {"versions": versions()})
         parallel.wait()
         yield

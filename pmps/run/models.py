@@ -50,7 +50,7 @@ def take_weights(model: Reasoner, settings: Settings) -> None:
     run = Path(settings.init_from)
     saved = folder.read_settings(run, model=settings.model)
     source = assemble(saved)
-    folder.check_base_model(run, source, settings.model)
+    folder.check_base_model(run, source.backbone.fingerprint, settings.model)
     load_latest(source, run)
     theirs, ours = checkpoint.trained(source), checkpoint.trained(model)
     taken = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
@@ -88,7 +88,7 @@ def load_model(run: Path, **changes: Any) -> Reasoner:
         raise UserError(f"latents and compression must be whole numbers of 1 or more, not {counts}")
     device = choose_device(settings.device)
     model = assemble(settings)  # with the trained number of latents, on which the number of prototypes depends
-    folder.check_base_model(run, model, settings.model)
+    folder.check_base_model(run, model.backbone.fingerprint, settings.model)
     if stage := load_latest(model, run):
         model.enter(stage)
     for name, count in counts.items():
