@@ -364,7 +364,7 @@ class PMPS(Student):
         Sinkhorn, BatchNorm and L_dist's scale pool several examples, so who is pooled is part of the
         loss. Our choice: groups of 32, which is the paper's batch of 256 spread over its 8 GPUs.
         """
-        batch = Batch(**tensors)
+        batch = Batch(**{name: tensor.to(self.bot.device) for name, tensor in tensors.items()})
         _, student, teacher = self.roles(batch)
         alpha = annealed_alpha(progress, 1, self.alpha_max)  # Eq. 9
         return self.objective(batch, student, teacher, alpha, group_size, counts or Counts.of(batch))

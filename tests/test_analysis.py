@@ -7,7 +7,7 @@ from pmps.analysis import probes
 from pmps.data.problems import Problem
 from pmps.data.tokens import tokenize
 
-from helpers import PROBLEMS, flags, make_model, read_json, run_training
+from helpers import PROBLEMS, flags, make_model, read_json, read_lines, run_training, write_problems
 
 
 def test_the_summaries_tell_the_two_collapses_apart():
@@ -49,6 +49,48 @@ def test_analyze_writes_its_figures_and_numbers(data, tmp_path):
 def test_the_table_gives_mean_spread_and_each_seed():
     text = compare.table({"a": [{"toy, %": 90.0}, {"toy, %": 100.0}], "b": [{"toy, %": 20.0, "cosine of h": 0.5}]})
     assert text.splitlines()[2:] == ["| a | 95.0 ± 7.1 |  | 90.0, 100.0 |", "| b | 20.0 | 0.50 | 20.0 |"]
+
+
+def test_the_shares_count_the_questions_that_show_each_collapse():
+    axes = torch.eye(6)
+    found = probes.similarity(torch.stack([axes[[0, 1, 0, 1, 0, 1]], *[axes[[0, 1, 2, 3, 3, 3]]] * 3]))
+    assert (found["odd_even_share"], found["tail_share"]) == (0.25, 0.75)
+
+
+def test_analyze_samples_its_questions_by_seed(data, tmp_path):
+    out, shown = run_training(tmp_path / "run", data, "--valid", data), []
+    for seed in "001":
+        analyze.main([str(out), "--limit", "2", "--seed", seed])
+        shown.append({case["question"] for case in read_json(out / "analysis/analysis.json")["run"]["top_tokens"]})
+    assert shown[0] == shown[1] != shown[2] and shown[0] != {problem.question for problem in PROBLEMS[:2]}
+
+
+def test_the_health_figures_of_a_model_that_has_learnt_its_rows(data, tmp_path, capsys):
+    many = write_problems(tmp_path / "many.txt", PROBLEMS * 100)
+    longer = [
+        "--max-steps",
+        150,
+        "--batch-size",
+        8,
+        "--group-size",
+        8,
+        "--max-chain-tokens",
+        60,
+        "--max-answer-tokens",
+        8,
+    ]
+    out = run_training(tmp_path / "run", many, "--valid", data, *longer)
+    last = read_lines(out / "metrics.jsonl")[-1]
+    assert last["valid_accuracy"] == last["valid_teacher_accuracy"] == 1
+    assert last["valid_proto"] < last["valid_swapped_proto"] and last["valid_cosine"] < 1 < last["valid_rank"] <= 4
+    assert "step 150: validation accuracy 100.0% (latents swapped " in capsys.readouterr().out
+
+
+def test_steps_to_90_percent_count_from_when_it_stays_there():
+    log = [{"step": 10 * i, "valid_accuracy": a} for i, a in enumerate([0.2, 0.95, 0.5, 0.9, 1.0], 1)]
+    assert (compare.steps_to_reach(log, 0.9), compare.steps_to_reach(log[:3], 0.9)) == (40, None)
+    rows = [{"toy, %": 99.0, compare.STEPS: 40}, {"toy, %": 50.0, compare.STEPS: None}]
+    assert "| 40 (1 of 2 seeds) |" in compare.table({"a": rows})
 
 
 def test_compare_skips_finished_runs_and_refuses_other_flags(data, tmp_path):

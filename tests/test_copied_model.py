@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from pmps import evaluate
 from pmps.data.tokens import Text, tokenize
@@ -109,6 +110,16 @@ def test_the_latents_see_the_question():
     past = backbone.read(backbone.embed(torch.tensor([[1, 2], [3, 2]]))).past
     first, second = backbone.read(torch.ones(2, 1, 16), past=past).levels[-1]
     assert not torch.allclose(first, second, atol=1e-3)
+
+
+def test_the_readmes_loop_trains(monkeypatch):
+    lm, tokenizer = make_lm("gpt2")
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: lm)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tokenizer)
+    before, names = lm.transformer.h[0].attn.c_attn.weight.clone(), {}
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    exec(snippet, names)
+    assert names["model"].backbone.lm is lm and not torch.equal(before, lm.transformer.h[0].attn.c_attn.weight)
 
 
 # Runs the Trainer snippet of docs/api.md, stops it half-way, and resumes it.

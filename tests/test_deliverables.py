@@ -12,48 +12,99 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from helpers import ROOT, command, flags
 
+PUBLIC_NAMES = """
+import importlib.util, sys
+path = list(sys.path)
+import pmps
+from pmps.model import PMPS, collate
+from pmps.prototypes import PrototypeHead, cross_prediction_loss, matching
+from pmps.psa import annealed_alpha, positional_bias
+from pmps.sinkhorn import sinkhorn
 
-@pytest.mark.slow
-def test_the_wheel_works_outside_the_checkout(data, tmp_path):
+run, problems = pmps.load("run", latents=2), pmps.read("toy", split="test")[:3]
+questions = [problem.question for problem in problems]
+assert run.answer(questions)[0] == run.ask(questions[0]) and run.latents(questions).shape == (3, 2, 64)
+assert pmps.is_correct(problems[0].answer, problems[0])
+lm, tokenizer = pmps.tiny_model()
+model = PMPS(lm, latents=6)
+batch = collate([{"question": p.question, "cot": p.cot, "answer": p.answer} for p in problems], tokenizer)
+model(**batch, progress=0.5)["loss"].backward()
+assert len(model.generate(questions, tokenizer)) == 3 and model.states(**batch)[0].shape == (3, 6, 64)
+assert sys.path == path and not any(map(importlib.util.find_spec, "train evaluate analyze psa".split()))
+print(pmps.__file__)
+"""
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True)  # by way of the sdist
-    shutil.rmtree(source)
-    (wheel,) = tmp_path.glob("*.whl")
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("clone") / "source", ignore=ignored)
+
+
+@pytest.fixture(scope="module")
+def installed(source, tmp_path_factory):
+    """Runs a program of a clean environment that has only what the wheel asks for. torch is the build in use here."""
+    root = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", root, source], check=True)  # by way of the sdist
+    (wheel,) = root.glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"pmps"}
-
-    # A clean environment with only what the wheel asks for. torch is pinned to the build in use here.
-    venv.create(tmp_path / "env", with_pip=True)
-    scripts = Path(sysconfig.get_path("scripts", "venv", {"base": tmp_path / "env"}))
+    venv.create(root / "env", with_pip=True)
+    scripts = Path(sysconfig.get_path("scripts", "venv", {"base": root / "env"}))
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    clean["PATH"] = f"{scripts}{os.pathsep}{clean['PATH']}"
 
-    def run(program, *arguments):
-        return subprocess.check_output([scripts / program, *map(str, arguments)], cwd=tmp_path, env=clean, text=True)
+    def run(folder, program, *arguments, **variables):
+        command = [scripts / program, *map(str, arguments)]
+        return subprocess.check_output(command, cwd=folder, env=clean | variables, text=True)
 
-    run("pip", "install", "--quiet", "--no-compile", f"torch=={sys.modules['torch'].__version__.split('+')[0]}", wheel)
-    (tmp_path / "model.py").write_text("raise SystemExit('the user has a model.py too')")
-    run("pmps", "train", *flags("run", data))
-    assert "95% interval" in run("pmps", "evaluate", "run", "--data", data)
-    assert "effective rank" in run("pmps", "analyze", "run", "--data", data)
-    code = "from pmps.sinkhorn import sinkhorn; import pmps.psa, pmps.prototypes, importlib.util as u;"
-    assert run("python", "-Ic", code + "print(any(map(u.find_spec, 'model train evaluate data'.split())))") == "False\n"
+    run(root, "pip", "install", "--quiet", "--no-compile", f"torch=={torch.__version__.split('+')[0]}", wheel)
+    return run
+
+
+def assert_usable(installed, folder, data):
+    for name in ("model", "config", "data"):
+        (folder / f"{name}.py").write_text("raise SystemExit('the user has a file of this name too')")
+    installed(folder, "pmps", "train", *flags("run", data))
+    assert "95% interval" in installed(folder, "pmps", "evaluate", "run", "--data", data)
+    assert "effective rank" in installed(folder, "pmps", "analyze", "run", "--data", data)
+    assert "site-packages" in installed(folder, "python", "-c", PUBLIC_NAMES)
 
 
 @pytest.mark.slow
-def test_the_notebook_runs_offline_and_its_model_learns(monkeypatch):
-    import nbclient
+def test_the_wheel_works_beside_a_users_own_files(installed, data, tmp_path):
+    assert_usable(installed, tmp_path, data)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_offline_from_the_wheel_and_its_models_learn(installed, tmp_path):
     import nbformat
 
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = nbformat.read(ROOT / "tutorial.ipynb", 4)
     solutions = [code for cell in notebook.cells for code in re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)]
-    learned = "assert evaluate.summarize(evaluate.predict(model, test))['accuracy'] > 0.6"  # no-cot stays under 0.5
-    notebook.cells += [nbformat.v4.new_code_cell(code) for code in [*solutions, learned]]
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": ROOT}}).execute()
-    assert len(solutions) == 2 and all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    learned = "assert 'site-packages' in pmps.__file__ and accuracy(models['PMPS'], test) > 0.6"  # no-cot: under 0.5
+    notebook.cells += [nbformat.v4.new_code_cell(code) for code in [*solutions, learned, "open('finished', 'w')"]]
+    nbformat.write(notebook, tmp_path / "tutorial.ipynb")
+    installed(tmp_path, "pip", "install", "--quiet", "--no-compile", "nbclient", "ipykernel")
+    installed(tmp_path, "jupyter", "execute", "tutorial.ipynb", HF_HUB_OFFLINE="1")
+    assert len(solutions) == 2 and (tmp_path / "finished").exists()
+
+
+@pytest.mark.slow
+def test_it_installs_from_a_git_url_too(installed, source, data, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "A copy"]):
+        subprocess.run(["git", *arguments], cwd=source, check=True, capture_output=True)
+    installed(tmp_path, "pip", "install", "--quiet", "--force-reinstall", "--no-deps", f"git+{source.as_uri()}")
+    assert_usable(installed, tmp_path, data)
+
+
+def test_the_root_holds_only_the_method():
+    names = {path.stem for path in ROOT.glob("*.py")}
+    assert names == {"sinkhorn", "prototypes", "psa", "model", "train", "evaluate", "analyze"}
 
 
 def test_the_notebook_is_stored_with_its_outputs():
@@ -69,11 +120,14 @@ def test_the_benchmark_runs_offline_and_ends_in_json():
 
 
 def test_the_docs_links_and_flags_exist():
-    sources = "".join(path.read_text("utf-8") for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")])
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    sources = "".join(
+        path.read_text("utf-8")
+        for path in [*ROOT.glob("*.py"), *ROOT.glob("pmps/*.py"), *ROOT.glob("experiments/*.py")]
+    )
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         text = page.read_text("utf-8")
         assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
-        named = set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)) - {"nproc-per-node", "help"}
+        named = set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)) - {"nproc-per-node", "help", "deps"}
         assert [
             name for name in named if f"--{name}" not in sources and f" {name.replace('-', '_')}:" not in sources
         ] == []

@@ -15,7 +15,8 @@ DEVICE = "cuda"
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}  # of the loss, and of the gradient's length
 ROWS = [*PROBLEMS, PROBLEMS[2]]  # four whole groups
-WIDE = {"hidden_size": 64, "head_dim": 16}  # the fused attention kernels refuse very small heads
+# The fused attention kernels refuse very small heads, and large random weights would magnify rounding.
+SHAPE = {"hidden_size": 64, "initializer_range": 0.04}
 
 
 def skip_unless_supported(precision):
@@ -31,7 +32,7 @@ def loss_and_gradient(update, problems=ROWS):
 
 
 def step_on(device, architecture="gpt2", **changes):
-    shape = WIDE if architecture != "gpt2" else {"hidden_size": 64}
+    shape = SHAPE if architecture == "gpt2" else SHAPE | {"head_dim": 16}
     model = make_model(architecture, shape, device=device, clip=0.0, micro_batch_size=8, **changes)
     return train.Step(model, model.settings)
 

@@ -12,6 +12,7 @@ from pmps.engine.dropout import dropout
 from pmps.engine.loading import set_precision
 from pmps.engine.objective import pad_examples
 from pmps.errors import UserError
+from pmps.methods import METHODS
 from pmps.model import encode_answer
 
 import reference
@@ -154,14 +155,18 @@ def test_no_work_is_done_twice():
     assert sum(scored) == batch.count(lambda e: len(e.cot) + 2 * len(e.answer))
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_a_step_never_reads_from_the_device(architecture, monkeypatch):
+@pytest.mark.parametrize(("architecture", "method"), [("llama", "pmps"), *(("gpt2", method) for method in METHODS)])
+def test_a_step_never_reads_from_the_device(architecture, method, monkeypatch):
     # Tensors on the meta device have no values: reading one, or taking a shape from one, raises.
-    model = make_model(architecture).train().to("meta")
+    latents = 2 if "latents" in METHODS[method].takes else 0
+    model = make_model(architecture, method=method, latents=latents, head_size=8, micro_batch_size=8).train().to("meta")
+    if method == "latent-sft":
+        model.enter("both")
     without_autocast(monkeypatch)
+    monkeypatch.setattr(packing, "SMALL_BLOCK", 0)
     monkeypatch.setattr(train, "make_optimizer", lambda model, _: torch.optim.AdamW(model.parameters()))
-    terms = train.Step(model, model.settings)(make_batch(model), 0.1)
-    assert terms["loss"].is_meta and terms["grad_norm"].is_meta and terms["prototype_usage"].is_meta
+    terms = train.Step(model, model.settings)(make_batch(model, [*PROBLEMS, Problem("x" * 150, ("a", "b"), "1")]), 0.1)
+    assert len(terms) >= 3 and all(value.is_meta for value in terms.values())
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

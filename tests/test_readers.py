@@ -286,6 +286,8 @@ BROKEN = [
     ("a.json", json.dumps({"question": ["a", "b"], "answer": [1]}), ": the columns ['question', 'answer'] are not"),
     ("a.jsonl", lines([{"question": "?", "choices": ["2", "1", "0"], "answer": 2}]), ", row 1: the answer 2 could"),
     ("a.txt.gz", gzip.compress(TEXT.encode())[:-12], " is not a whole gzip file"),
+    ("a.csv", "question,answer\na,#DIV/0!\n", ", line 2: the answer #DIV/0! is a spreadsheet's error"),
+    ("a.txt", "Why?|| #### 12|checked\n", ", line 1: a '|' after the answer"),
     ("a.txt.gz", TEXT, " is not a whole gzip file"),
     ("a.csv", "question;answer\na;2,5\n", ", line 2: the answer '2,5' is ambiguous"),
     ("a.csv", "question;answer\na;1.234\n", ", line 2: the answer '1.234' is ambiguous"),

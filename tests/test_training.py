@@ -40,14 +40,16 @@ def run(tmp_path_factory, folder):
 def test_a_run_records_what_it_did(run):
     config, rows = read_json(run / "config.json"), read_lines(run / "metrics.jsonl")
     assert config["format"] == 2 and config["settings"]["seed"] == 0 and len(config["data_hash"]) == 64
-    assert {"torch", "transformers", "peft"} <= config["versions"].keys()
+    assert {"pmps", "commit", "torch", "transformers", "peft"} <= config["versions"].keys() and config["hardware"][
+        "name"
+    ]
     assert config["rows"]["also_held_out"]["validation"] == 7
     logged = {"loss", "ce_student", "ce_teacher", "distill", "proto", "c2l", "l2c", "lr", "examples_per_second"}
     assert logged | {"alpha", "ln_k", "code_entropy", "prototype_usage"} <= rows[0].keys()
     assert ["valid_accuracy" in row for row in rows] == [False, True, False, True]  # two steps an epoch
     assert [row["alpha"] for row in rows] == pytest.approx([1 + math.cos(math.pi * t / 4) for t in range(4)])
     assert rows[0]["ln_k"] == pytest.approx(math.log(12))
-    manual = (ROOT / "docs/metrics.md").read_text("utf-8")
+    manual = (ROOT / "docs/analysis.md").read_text("utf-8")
     assert [key for key in rows[-1] if f"`{key}`" not in manual] == []
     predictions, result = read_lines(run / "eval/problems.jsonl"), read_json(run / "eval/problems.json")
     assert [(row["question"], row["target"]) for row in predictions] == [(p.question, p.answer) for p in PROBLEMS]
@@ -69,7 +71,7 @@ def test_the_learning_rate_warms_up_then_follows_a_cosine():
 def test_a_fresh_process_reloads_identical_latents_and_plain_peft_the_adapter(folder, tmp_path):
     settings = make_settings(model=str(folder), max_steps=3, latents=2, lr=0.05, precision="float32", out=str(tmp_path))
     model = build_model(settings)
-    with runs.claim(settings, model, {}):
+    with runs.claim(settings, {}):
         train.fit(model, Part(Data(tokenize(PROBLEMS, model.backbone.text), []), settings, tmp_path))
     probe = "m.think_about(m.backbone.text.questions(['2+2?'])).latents"
     code = f"import pathlib; from pmps.run.models import load_model; m = load_model(pathlib.Path({str(tmp_path)!r}))"
@@ -154,7 +156,7 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(data, tmp_pat
     with pytest.raises(SystemExit, match=r"rows of --data .*other.txt differ"):
         run_training(out, write_problems(tmp_path / "other.txt", PROBLEMS[1:]), "--resume")
     busy = runs.read_settings(out, out=str(tmp_path / "busy"))
-    with runs.claim(busy, build_model(busy), {}), pytest.raises(SystemExit, match="another process"):
+    with runs.claim(busy, {"data_hash": ""}), pytest.raises(SystemExit, match="another process"):
         run_training(tmp_path / "busy", data)
     assert before == {path: path.read_bytes() for path in out.rglob("*.*")}
 
