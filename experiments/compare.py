@@ -127,14 +127,24 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
 def plot(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
     from pmps.analysis.plots import grid
 
-    figure, ((axis,),) = grid(1, 1, 6, 1 + 0.35 * len(results))
-    column = next(iter(next(iter(results.values()))[0]))
-    for place, rows in enumerate(results.values()):
-        values = [row[column] for row in rows]
-        axis.barh(place, statistics.mean(values), color="lightsteelblue")
-        axis.plot(values, [place] * len(values), "k.")
-    axis.set_yticks(range(len(results)), list(results))
-    axis.set(xlabel=f"accuracy on {column} (bar: mean; dots: seeds)", ylim=(len(results) - 0.5, -0.5))
+    first = next(iter(results.values()))[0]
+    titles = {
+        next(iter(first)): f"accuracy on {next(iter(first))}",
+        STEPS: STEPS,
+        "cosine of h": "mean cosine of the latents",
+    }
+    figure, (axes,) = grid(1, len(titles), 3.4, 1.2 + 0.4 * len(results))
+    for axis, (column, title) in zip(axes, titles.items(), strict=True):
+        for place, rows in enumerate(results.values()):
+            if values := [row[column] for row in rows if row.get(column) is not None]:
+                axis.barh(place, statistics.mean(values), color="lightsteelblue")
+                spread = [place + 0.6 * ((i + 0.5) / len(values) - 0.5) for i in range(len(values))]
+                axis.plot(values, spread, "k.")
+            if column == STEPS and len(values) < len(rows):
+                axis.text(0, place, f" {len(rows) - len(values)} never did", va="center", size=8)
+        axis.set_yticks(range(len(results)), list(results))
+        axis.set(title=title, ylim=(len(results) - 0.5, -0.5))
+    figure.supxlabel("bar: mean; dots: seeds", size=9)
     figure.savefig(path, dpi=110)
 
 

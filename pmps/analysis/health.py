@@ -17,7 +17,7 @@ MOST_QUESTIONS = 512  # a larger validation set is sampled
 
 @torch.no_grad()
 def measure_health(model: Reasoner, problems: list[Problem], group_size: int) -> dict[str, float]:
-    """The figures of docs/metrics.md whose names start with valid_, apart from the accuracy. Leaves dropout off."""
+    """The figures of docs/analysis.md whose names start with valid_, apart from the accuracy. Leaves dropout off."""
     if not isinstance(model, LatentReasoner) or not model.latents:
         return {}
     # In random order, so that a question's neighbour is unrelated to it.

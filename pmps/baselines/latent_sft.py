@@ -9,7 +9,7 @@ mixture of ten token embeddings, and its target is fixed beforehand by an autoen
 
 G_i are segments of --compression tokens. Three stages train the encoder, the decoder and
 both, an eighth of the steps each; the rest teaches the decoder to generate the latents itself.
-Our choices: the generator keeps training the decoder's LoRA rather than merging it and adding
+Our choice: the generator keeps training the decoder's LoRA rather than merging it and adding
 another, and [C] is a trained vector, so the encoder's embedding table needs no LoRA.
 """
 

@@ -120,7 +120,7 @@ def cosine_prediction_loss(assignment: Assignment, cot_mask: Tensor, bias: Tenso
 
 @torch.no_grad()
 def prototype_health(assignment: Assignment, cot_mask: Tensor) -> Terms:
-    """Whether one group uses the prototypes. See docs/metrics.md."""
+    """Whether one group uses the prototypes. See docs/analysis.md."""
     # Usage is read from the scores: Sinkhorn would spread even a collapsed model's codes.
     scores = torch.cat([assignment.latent_scores, assignment.cot_scores], dim=1)  # (B, Nl + Nc, K)
     real = F.pad(cot_mask, (assignment.latent_scores.shape[1], 0), value=True)[..., None]  # (B, Nl + Nc, 1)

@@ -98,7 +98,9 @@ def cost(rows: np.ndarray | int, new: np.ndarray | int, cached: np.ndarray | int
 
 def split(block: Block, mask: Tensor, saving: float) -> list[Block]:
     """Cut the block in two, again and again, while that makes a pass over `mask` (B, L) `saving` times cheaper."""
-    if len(block.rows) < 2 or cost(len(block.rows), mask.shape[1], block.mask.shape[1]) < SMALL_BLOCK:
+    # Setting finished rows aside pays off sooner, because it saves their work in every pass still to come.
+    small = SMALL_BLOCK if mask[block.rows].any(dim=1).all() else SMALL_BLOCK / 10
+    if len(block.rows) < 2 or cost(len(block.rows), mask.shape[1], block.mask.shape[1]) < small:
         return [block]
     new, cached = mask[block.rows].sum(dim=1).numpy(), block.mask.sum(dim=1).numpy()
     order = cost(1, new, cached).argsort(kind="stable")
@@ -108,7 +110,7 @@ def split(block: Block, mask: Tensor, saving: float) -> list[Block]:
 
     cheap, dear = running_cost(order), running_cost(order[::-1])[::-1]
     by_cut = cheap[:-1] + dear[1:]
-    if cheap[-1] < SMALL_BLOCK or by_cut.min() * saving > cheap[-1]:
+    if cheap[-1] < small or by_cut.min() * saving > cheap[-1]:
         return [block]
     halves = np.split(order, [by_cut.argmin() + 1])
     return [part for half in halves for part in split(select(block, torch.from_numpy(half)), mask, saving)]
