@@ -129,9 +129,9 @@ def test_a_rare_long_row_does_not_widen_the_shapes():
 
 def test_compile_stops_if_its_gradient_is_wrong(data, tmp_path, monkeypatch):
     def compiled(error):
-        def run(*arguments):
-            states, present = layers.run_layer(*arguments)
-            return states + error * (states - states.detach()), present  # the same value, and another gradient
+        def run(layer, layout, past, args, kwargs):
+            states = args[0] + error * (args[0] - args[0].detach())  # the same value, and another gradient
+            return layers.run_layer(layer, layout, past, (states, *args[1:]), kwargs)
 
         return lambda: run
 

@@ -72,7 +72,7 @@ def test_a_users_files_in_the_runs_folder_are_never_replaced(data, tmp_path):
 
     predictions = out / "eval/eval-test.jsonl"  # nor are predictions, when they are what is being scored
     before = predictions.read_bytes()
-    evaluate.main([str(out), "--data", str(predictions), "--answer-column", "output"])
+    evaluate.main([str(out), "--data", str(predictions), "--answer-column", "target"])
     assert predictions.read_bytes() == before
 
 
