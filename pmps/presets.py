@@ -22,7 +22,7 @@ _TINY: dict[str, Any] = {
     "batch_size": 64,
     "micro_batch_size": 64,
     "lr": 3e-3,
-    "max_steps": 3000,
+    "max_steps": 5000,  # with 3,000, some seeds of both pmps and codi end before they have learnt the task
     "log_every": 50,
     "valid_every": 250,
     "device": "cpu",

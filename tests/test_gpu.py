@@ -111,7 +111,7 @@ def test_a_step_that_really_runs_out_of_memory_is_done_again(capsys):
 
 
 def test_tiny_learns(tmp_path):
-    # Half of the usual steps, to save time. By then the teacher has learnt the task, and the latents their chains.
+    # Far fewer steps than usual, to save time. By then the teacher has learnt the task, and the latents their chains.
     flags = f"--model tiny --device {DEVICE} --precision auto --max-steps 1500 --valid-every 0 --out {tmp_path}"
     train.main(flags.split())
     last = read_lines(tmp_path / "metrics.jsonl")[-1]

@@ -261,7 +261,7 @@ def test_presets():
 def test_help_shows_the_chosen_presets_defaults(capsys):
     with pytest.raises(SystemExit):
         train.main(["--model", "tiny", "--help"])
-    assert "(default: 3000)" in " ".join(capsys.readouterr().out.split())
+    assert "(default: 5000)" in " ".join(capsys.readouterr().out.split())
 
 
 def test_tensorboard_gets_the_logged_values(data, tmp_path):
