@@ -48,11 +48,16 @@ def test_every_real_file_loads_whole_trains_and_scores_its_own_answers(name, rea
     problems = pmps.read(real / name)
     assert len(problems) == ROWS[name]
     assert all(is_correct(f"{ANSWER_PROMPT} {p.answer}", p) for p in problems)
-    train.main(
-        ["--model", "tiny", "--data", str(real / name), "--max-steps", "1", "--batch-size", "8", "--out", str(tmp_path)]
-    )
+    method = "pmps" if any(p.steps for p in problems) else "no-cot"  # some benchmarks have no solutions
+    short = f"--model tiny --method {method} --max-steps 1 --batch-size 8".split()
+    train.main([*short, "--data", str(real / name), "--out", str(tmp_path)])
     rows = read_json(tmp_path / "config.json")["rows"]
     assert rows["trained"] + sum(rows["skipped"].values()) == ROWS[name]
+
+
+def test_nearly_all_real_prose_leaves_the_teacher_a_chain(real):
+    assert sum(not problem.cot for problem in pmps.read(real / "gsm8k_aug/train_no_aug_nl.txt")) < 100
+    assert sum(not problem.cot for problem in pmps.read(real / "gsm8k_aug/train_first3000.txt")) == 504
 
 
 def test_gsm8k_reads_as_gsm8k_aug_does_and_gives_the_papers_lengths(real):
