@@ -99,9 +99,7 @@ def gigabytes(name: str, layers: int) -> tuple[float, float]:
 
 
 def print_operations() -> None:
-    print(
-        "| model | card, GB | micro-batch | operations per update | of which are not views |\n|---|---|---|---|---|"
-    )
+    print("| model | card, GB | micro-batch | operations per update | of which are not views |\n|---|---|---|---|---|")
     for name, (_, layers, width, *_, vocabulary) in MODELS.items():
         one, two = gigabytes(name, 1), gigabytes(name, 2)
         fixed, per_group = (a + (b - a) * (layers - 1) for a, b in zip(one, two, strict=True))
