@@ -104,7 +104,7 @@ def find_columns(names: tuple[str, ...], flags: tuple[tuple[str, str], ...]) -> 
 
 def paths(row: dict[Any, Any], depth: int = 6) -> dict[str, Any]:
     """Every column, and what lies inside nested ones by its dotted path, such as prompt.0.content."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in row.items():
         nested = isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
         if depth and (nested or (isinstance(value, dict) and value)):

@@ -5,8 +5,8 @@ A question is a chain of one to three operations, worked strictly left to right,
     question     toy        toy-equations                    answer
     3+4*3-2=     2 1 4      <<3+4=2>> <<2*3=1>> <<1-2=4>>    4
 
-Each step needs the one before, and the model has two layers. That is too few to do three
-steps at once, so it has to think somewhere: in text, or in latents.
+Each step needs the one before, and the model has two layers. That makes three steps at
+once hard to learn, so it helps to think somewhere: in text, or in latents.
 """
 
 import itertools
