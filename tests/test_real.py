@@ -99,7 +99,7 @@ def test_math_solutions_score_against_their_own_answers_only(real):
     + [(SMOL, "pmps", "gsm8k_aug/train_first3000.txt"), ("gpt2", "pmps", "gsm8k_aug/train_no_aug_nl.txt")],
 )
 def test_pretrained_models_train_on_real_rows(model, method, name, real, tmp_path):
-    problems = pmps.read(real / name)[1:3]  # seen at every step, so the loss has to fall
+    problems = [p for p in pmps.read(real / name) if p.cot][:2]  # seen at every step, so the loss has to fall
     data, out = write_problems(tmp_path / "rows.txt", problems), tmp_path / "run"
     short = "--max-steps 6 --batch-size 2 --log-every 1 --max-answer-tokens 3 --max-chain-tokens 3 --epochs 1"
     short += " --lr 5e-4" * (method == "pmps") + " --latents 4" * (method in ("colar", "latent-sft"))
