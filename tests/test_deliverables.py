@@ -85,7 +85,7 @@ def test_the_notebook_runs_offline_from_the_wheel_and_its_models_learn(installed
 
     notebook = nbformat.read(ROOT / "tutorial.ipynb", 4)
     solutions = [code for cell in notebook.cells for code in re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)]
-    learned = "assert 'site-packages' in pmps.__file__ and accuracy(models['PMPS'], test) > 0.6"  # no-cot: under 0.5
+    learned = "assert 'site-packages' in pmps.__file__ and accuracy(models['PMPS'], test) > 0.6"  # chance is 0.2
     notebook.cells += [nbformat.v4.new_code_cell(code) for code in [*solutions, learned, "open('finished', 'w')"]]
     nbformat.write(notebook, tmp_path / "tutorial.ipynb")
     installed(tmp_path, "pip", "install", "--quiet", "--no-compile", "nbclient", "ipykernel")
