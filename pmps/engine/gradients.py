@@ -97,8 +97,10 @@ class Gradients:
 
     def prepare(self, batches: Batches, measure: bool, fixed_shapes: bool) -> None:
         """Before the first step: find the size that fits if `measure`, and check and record --compile's steps."""
+        if not (measure or self.model.backbone.fused):
+            return
         heavy = max(map(own_share, itertools.islice(batches.after(0), 20)), key=self.tokens)
-        if not heavy.examples or not (measure or self.model.backbone.fused):
+        if not heavy.examples:  # there are more processes than groups
             return
         self.equal_parts = fixed_shapes
         gc.collect()  # an earlier stage's optimiser must not count against this one

@@ -29,7 +29,7 @@ def batches_of(data: Data, s: Settings) -> Batches:
 
 def divide(stages: list[Stage], total: int) -> list[Stage]:
     """Give each stage its share of `total` steps. One whose share rounds to no step is left out, but never the last."""
-    shared = [stage for stage in stages if stage.share or stage is stages[0]]
+    shared = [stage for stage in stages if stage.share]
     marks = list(itertools.accumulate(stage.share for stage in shared))
     ends = [0, *(min(total - 1, round(total * mark / marks[-1])) for mark in marks[:-1]), total]
     divided = [
