@@ -26,6 +26,7 @@ from pmps.data.batches import Data, MicroBatch, derive_seed
 from pmps.engine.gradients import Gradients
 from pmps.engine.hardware import check_gpu, choose_device
 from pmps.engine.reasoner import Reasoner
+from pmps.engine.rehearsal import rehearse
 from pmps.errors import one_line_errors, skipped_if_out_of_memory
 from pmps.flags import parse_flags
 from pmps.methods import METHODS
@@ -89,7 +90,7 @@ def fit(model: Reasoner, part: Part) -> None:
     update = Step(model.train(), settings)
     # A GPU rehearses first, to find how much of a batch fits at once. --compile is checked against the eager step.
     fixed_shapes = settings.compile and METHODS[settings.method].fixed_shapes
-    update.gradients.prepare(batches, measure=model.backbone.table.is_cuda, fixed_shapes=fixed_shapes)
+    rehearse(update.gradients, batches, measure=model.backbone.table.is_cuda, fixed_shapes=fixed_shapes)
     micro_batch = update.gradients.describe(update.gradients.size)
     parallel.say(f"batch {settings.batch_size}, {micro_batch}, group {settings.group_size}")
 

@@ -39,6 +39,7 @@ from pmps.data.tokens import Text, tokenize
 from pmps.engine.hardware import choose_device, choose_precision
 from pmps.engine.loading import Lora, add_lora, load_pretrained, set_precision
 from pmps.engine.objective import pad_examples
+from pmps.engine.rehearsal import rehearse
 from pmps.errors import UserError, is_out_of_memory, one_line_errors
 from pmps.flags import Parser, add_flags, positive
 from pmps.methods import METHODS
@@ -96,7 +97,7 @@ def time_training(s: Settings, problems: list[Problem], steps: int) -> dict[str,
         model.stage_data(Data(examples, []), s.seed)
     batches, update = Batches(examples, s.batch_size, s.group_size, s.seed, 1, steps + 2), train.Step(model.train(), s)
     fixed_shapes = s.compile and METHODS[s.method].fixed_shapes
-    preparing = seconds(lambda: update.gradients.prepare(batches, device.type == "cuda", fixed_shapes))
+    preparing = seconds(lambda: rehearse(update.gradients, batches, device.type == "cuda", fixed_shapes))
     if update.gradients.size < s.micro_batch_size:
         return {"out_of_memory": True}
     result = time_updates(lambda batch: update(batch, s.lr), batches, device)

@@ -10,6 +10,7 @@ from pmps.data.batches import Batches
 from pmps.data.problems import Problem
 from pmps.engine import layers
 from pmps.engine.gradients import Gradients
+from pmps.engine.rehearsal import check_compiled
 from pmps.engine.replay import FixedStep, Replay, Shape, choose_shapes, shape_of, widened
 
 import reference
@@ -161,6 +162,6 @@ def test_layers_fused_by_inductor_give_the_same_step():
     batch, update = make_batch(model, SECOND), train.Step(model, model.settings)
     counters = torch._dynamo.utils.counters
     counters.clear()
-    update.gradients.check_compiled(batch, fixed_shapes=True)
+    check_compiled(update.gradients, batch, fixed_shapes=True)
     assert 0 < counters["stats"]["unique_graphs"] <= 8 and not counters["graph_break"]
     close(gradients(model), terms_and_gradients(make_model(latents=4), batch)[1], 1e-4)

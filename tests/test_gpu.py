@@ -7,6 +7,7 @@ from pmps import evaluate, train
 from pmps.data.batches import Batches
 from pmps.data.problems import Problem
 from pmps.engine import packing
+from pmps.engine.rehearsal import rehearse
 from pmps.methods import METHODS
 
 from helpers import PROBLEMS, close, losses, make_batch, make_model, read_json, read_lines, run_training
@@ -62,7 +63,7 @@ def test_compiled_graphs_give_the_cpus_loss_and_gradient_on_batches_they_were_no
     examples = make_batch(update.model, PROBLEMS * 8).examples
     batches = Batches(examples, 8, 2, 0, 4)
     update.model.train = lambda mode=True: update.model  # dropout stays off, so the layers are compiled only once
-    update.gradients.prepare(batches, measure=True, fixed_shapes=True)
+    rehearse(update.gradients, batches, measure=True, fixed_shapes=True)
     assert DEVICE != "cuda" or all(step.graph for step in update.gradients.replay.steps)
     for batch in list(batches.after(0))[:4]:
         rows = [example.problem for example in batch.examples]

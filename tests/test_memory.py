@@ -9,6 +9,7 @@ from pmps import evaluate, train
 from pmps.data.batches import Batches
 from pmps.engine import hardware
 from pmps.engine.objective import PackedPMPS
+from pmps.engine.rehearsal import rehearse
 from pmps.methods import METHODS
 
 from helpers import PROBLEMS, close, gradients, losses, make_batch, make_model, read_lines, run_training
@@ -37,7 +38,8 @@ def test_the_micro_batch_is_the_largest_that_fits_and_recomputation_comes_last(r
     model = make_model(batch_size=16, micro_batch_size=16)
     limit_memory(monkeypatch, lambda model, batch: len(batch.examples) <= room * (2 if model.backbone.recompute else 1))
     found = train.Step(model, model.settings).gradients
-    found.prepare(Batches(make_batch(model, PROBLEMS * 3).examples, 16, 2, 0, 1), measure=True, fixed_shapes=False)
+    batches = Batches(make_batch(model, PROBLEMS * 3).examples, 16, 2, 0, 1)
+    rehearse(found, batches, measure=True, fixed_shapes=False)
     assert (found.size, model.backbone.recompute) == (size, recompute)
 
 
