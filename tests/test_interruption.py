@@ -33,6 +33,22 @@ def wrapper(*arguments):
 train.main()
 """
 
+# train.py, except that the second process runs out of memory in its second step, after it has made a gradient.
+SHORT_OF_MEMORY = """
+import sys, torch
+sys.path.insert(0, {root!r})
+from pmps import train
+from pmps.run import parallel
+real = train.Step.forward_and_backward
+def wrapper(update, batch):
+    terms = real(update, batch)
+    if parallel.rank() == 1 and batch.progress == 0.25 and len(batch.examples) > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return terms
+train.Step.forward_and_backward = wrapper
+train.main()
+"""
+
 
 def sabotaged(tmp_path, target, call, number):
     (tmp_path / "sabotaged.py").write_text(
@@ -111,6 +127,17 @@ def test_two_processes_make_the_same_updates_as_one(method, data, tmp_path):
         close(*([float(row[key]) for row in read_lines(out / "metrics.jsonl")] for out in (one, two)), 1e-4)
     close(load_file(one / checkpoint.WEIGHTS), load_file(two / checkpoint.WEIGHTS), 5e-5)
     assert {path.relative_to(one) for path in one.rglob("*")} == {path.relative_to(two) for path in two.rglob("*")}
+
+
+@pytest.mark.slow
+def test_one_process_of_two_runs_out_of_memory_and_repeats_its_share_alone(data, tmp_path):
+    extra = ["--batch-size", 8, "--micro-batch-size", 4, "--lr", 1e-4]
+    (tmp_path / "short.py").write_text(SHORT_OF_MEMORY.format(root=str(ROOT)))
+    one, two = run_training(tmp_path / "one", data, *extra), tmp_path / "two"
+    done = torchrun(tmp_path / "short.py", flags(two, data, *extra))
+    assert done.returncode == 0 and done.stdout.count("did this step again with micro-batch 2") == 1, done.stderr
+    for key in ("loss", "grad_norm"):
+        close(*([row[key] for row in read_lines(out / "metrics.jsonl")] for out in (one, two)), 1e-4)
 
 
 @pytest.mark.slow
