@@ -166,6 +166,22 @@ def test_collapse_shows_in_the_health_figures():
     assert (healthy["prototype_usage"], healthy["code_entropy"]) == pytest.approx((1, 0), abs=1e-5)
 
 
+def test_latents_that_ignore_the_question_have_a_plateau_of_their_own():
+    """See docs/analysis.md. Each latent always takes the same four prototypes, and so does a sixth of the CoT."""
+    blocks = torch.eye(6, dtype=torch.float64).repeat_interleave(4, dim=1) * 2 - 1  # (Nl, K)
+    parts = torch.stack([torch.randperm(12) % 6 for _ in range(5)])  # (B, Nc): which latent each token resembles
+    latent, cot = blocks.repeat(5, 1, 1).requires_grad_(), blocks[parts].requires_grad_()
+    mask = torch.ones(5, 12, dtype=torch.bool)
+    codes = sinkhorn(latent), sinkhorn(cot, mask)
+    losses = cross_prediction_loss(latent, cot, *codes, mask)
+
+    plateau = math.log(4) + math.log(1 + 5 * math.exp(-1 / (4 * 0.3)))
+    assert [loss.item() for loss in losses] == pytest.approx([plateau] * 2) and round(plateau, 2) == 2.54
+    health = prototype_health(Assignment(latent, cot, *codes), mask)
+    assert (health["prototype_usage"], health["code_entropy"]) == pytest.approx((1, math.log(4)))
+    assert all(gradient.abs().max() < 1e-6 for gradient in torch.autograd.grad(sum(losses), [latent, cot]))
+
+
 @pytest.mark.parametrize(
     ("size", "parameters"), [(768, 124e6), (896, 494e6), (2048, 1.2e9), (3072, 3.2e9), (2560, 4e9)]
 )
